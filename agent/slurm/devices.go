@@ -24,7 +24,7 @@ var deviceLine = regexp.MustCompile(`Gres Name=(gpu|shard|mps) Type=(\S+) Count=
 func (c Client) Devices(ctx context.Context, node string) ([]Device, error) {
 	ctx, cancel := context.WithTimeout(ctx, commandTimeout)
 	defer cancel()
-	text, err := c.command(ctx, "slurmd", "-G", "-N", node).CombinedOutput()
+	text, err := runUnableToDelete(c.command(ctx, "slurmd", "-G", "-N", node))
 	if err != nil {
 		return nil, fmt.Errorf("slurmd -G -N %s: %.300s (%w)", node, text, err)
 	}

@@ -261,6 +261,25 @@ func TestAGPUFallsOffTheBus(t *testing.T) {
 	r.sh("scontrol update NodeName=%s State=RESUME", r.NodeNames[0])
 }
 
+// A step that has made its socket, and does not listen yet, looks dead to `slurmd -G`.
+func TestAStartingAgentSparesAStartingJob(t *testing.T) {
+	r := start(t)
+	node := r.NodeNames[0]
+	must(t, r.Kill("slurmd-"+node)) // it would clear the step away itself
+	const batchStep = 0xfffffffb
+	socket, err := syscall.Socket(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+	must(t, err)
+	defer syscall.Close(socket)
+	must(t, syscall.Bind(socket, &syscall.SockaddrUnix{Name: r.Path("spool", node, fmt.Sprintf("%s_99.%d", node, batchStep))}))
+	script := r.Path("spool", node, "job00099", "slurm_script")
+	r.sh("install -D /dev/null %s", script)
+
+	r.restartAgents()
+	if _, err := os.Stat(script); err != nil {
+		t.Errorf("the job's script is gone: %v", err)
+	}
+}
+
 // underFire runs jobs of every mode, in batches, and calls fault between them.
 func (r *rig) underFire(count int, fault func(random *rand.Rand, submitted int)) {
 	random := rand.New(rand.NewPCG(4, 5))
