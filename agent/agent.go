@@ -129,7 +129,8 @@ func lockRunDir(dir string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
+	// Unlike flock, this lock is not kept by a child that a killed agent had just forked.
+	if err := syscall.FcntlFlock(lock.Fd(), syscall.F_SETLK, &syscall.Flock_t{Type: syscall.F_WRLCK}); err != nil {
 		return nil, errors.Join(fmt.Errorf("another cotenantd is using %s: stop it first", dir), lock.Close())
 	}
 	return lock, nil
