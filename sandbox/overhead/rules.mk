@@ -1,3 +1,4 @@
+# BENCH_FLAGS=-h lists the cases and options.
 .PHONY: bench-overhead
 bench-overhead: all
-	$(GO) run ./sandbox/overhead bin
+	$(GO) run ./sandbox/overhead $(BENCH_FLAGS)

@@ -1,0 +1,48 @@
+package main
+
+import (
+	"fmt"
+	"strconv"
+	"time"
+
+	"cotenant/sandbox/cluster"
+)
+
+func (b bench) roomForJobs(o *cluster.Options) {
+	o.SlurmConf = append(o.SlurmConf, fmt.Sprint("MaxArraySize=", b.jobs+1), fmt.Sprint("MaxJobCount=", (2*b.batches+1)*b.jobs+1000))
+}
+
+// submissions holds its jobs, so that only submitting is timed.
+func (b bench) submissions() error {
+	return b.onPair(b.roomForJobs, func(p pair) {
+		p.compare(fmt.Sprint(b.jobs, " submissions"), b.batches, func(s *sandbox) time.Duration {
+			defer s.sh("scancel --partition=gpu")
+			return s.time("for i in $(seq %d); do sbatch --quiet --hold --gres=shard:2 --wrap=true || exit; done", b.jobs)
+		})
+	})
+}
+
+// drain times jobs that do nothing, which leaves only the overhead, and jobs of a second.
+func (b bench) drain() error {
+	return b.onPair(b.roomForJobs, func(p pair) {
+		for _, script := range []string{"true", "sleep 1"} {
+			p.compare(fmt.Sprintf("%d share jobs of %q", b.jobs, script), b.batches, func(s *sandbox) time.Duration {
+				return s.runAll(b.jobs, script)
+			})
+		}
+	})
+}
+
+// runAll returns when the last job's epilog has ended. Each job must complete.
+func (s *sandbox) runAll(jobs int, script string) time.Duration {
+	done := s.Path("done")
+	s.sh(": >%s", done)
+	// The file is watched rather than the queue, since listing a long queue slows slurmctld.
+	took := s.time(`sbatch --quiet --array=1-%d --gres=shard:1 --output=/dev/null --wrap='%s && echo >>%s' || exit
+		while [ "$(wc -l <%[3]s)" -lt %[1]d ] && { [ $((polls += 1)) -lt 50 ] || { polls=0; squeue -h | grep -q .; }; }; do sleep 0.2; done
+		while squeue -h | grep -q .; do sleep 0.02; done`, jobs, script, done)
+	if completed := s.sh("wc -l <%s", done); s.err == nil && completed != strconv.Itoa(jobs) {
+		s.err = fmt.Errorf("only %s of %d jobs completed", completed, jobs)
+	}
+	return took
+}
