@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"cotenant/agent/cgroup"
 )
 
 // ErrNotInForce means that jobs are not kept from each other's instances. The job and the admin
@@ -190,14 +192,7 @@ func (c *Confiner) slurmCgroups(named, unnamed string) []string {
 	return found
 }
 
-// cgroupPath reads one controller's path, in parts, from the text of /proc/PID/cgroup. The
-// controller of cgroup v2 is "".
+// cgroupPath is a task's path in one controller's hierarchy, in parts.
 func cgroupPath(membership, controller string) []string {
-	for line := range strings.Lines(membership) {
-		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
-		if len(fields) == 3 && slices.Contains(strings.Split(fields[1], ","), controller) {
-			return strings.Split(filepath.Clean("/"+fields[2]), "/")
-		}
-	}
-	return nil
+	return strings.Split(filepath.Clean("/"+cgroup.Find(membership, controller).Path), "/")
 }

@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"cotenant/agent/cpu"
@@ -88,6 +89,14 @@ func TestLendingBetweenShareJobs(t *testing.T) {
 	must(t, r.KillAgents())
 	r.awaitCores(pid, 0)
 	must(t, r.StartAgents(t.Context()))
+	r.awaitCores(pid, 0, 1)
+
+	agent := r.PID(cluster.AgentName(r.NodeNames[0]))
+	machine, err := r.Machine(r.NodeNames[0])
+	must(t, err)
+	must(t, machine.Freeze(agent)) // stalled, not dead
+	r.awaitCores(pid, 0)
+	must(t, syscall.Kill(agent, syscall.SIGCONT))
 	r.awaitCores(pid, 0, 1)
 
 	r.touch("wake")

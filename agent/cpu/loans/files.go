@@ -44,16 +44,6 @@ func set(dir, name string, value any) error {
 	return os.WriteFile(filepath.Join(dir, name), []byte(text), 0)
 }
 
-func members(dir, name string) map[int]bool {
-	text, _ := read(dir, name)
-	ids := map[int]bool{}
-	for word := range strings.FieldsSeq(text) {
-		id, _ := strconv.Atoi(word)
-		ids[id] = true
-	}
-	return ids
-}
-
 func move(dir, name string, id int) error {
 	return unlessGone(os.WriteFile(filepath.Join(dir, name), []byte(strconv.Itoa(id)), 0))
 }

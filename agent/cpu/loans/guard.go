@@ -8,12 +8,16 @@ import (
 	"time"
 )
 
-const renewal = time.Second
+const (
+	renewal = time.Second
+	// patience is how long a stalled agent's loans last.
+	patience = 5 * renewal
+)
 
-// guardScript takes back every loan when its input ends, or is silent for five seconds. Without it, a
+// guardScript takes back every loan when its input ends, or is silent for $2 seconds. Without it, a
 // borrower would outlive a dead agent on cores that Slurm has since given to another job.
 const guardScript = `trap '' TERM HUP INT
-while read -r -t 5 _; do :; done
+while read -r -t "$2" _; do :; done
 for loan in "$1"/job_*; do
 	read -r own <"$loan/own/cpuset.cpus" && echo "$own" >"$loan/cpuset.cpus"
 done`
@@ -25,8 +29,8 @@ type guard struct {
 	renewed time.Time
 }
 
-func startGuard(loans string) (*guard, error) {
-	cmd := exec.Command("bash", "-c", guardScript, "cotenant-loan-guard", loans)
+func startGuard(loans string, patience time.Duration) (*guard, error) {
+	cmd := exec.Command("bash", "-c", guardScript, "cotenant-loan-guard", loans, fmt.Sprint(patience.Seconds()))
 	cmd.Env, cmd.SysProcAttr = []string{}, &syscall.SysProcAttr{Setsid: true}
 	lease, err := cmd.StdinPipe()
 	if err == nil {

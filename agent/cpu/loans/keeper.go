@@ -19,6 +19,8 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 	"k8s.io/utils/cpuset"
+
+	"cotenant/agent/cgroup"
 )
 
 // A cgroup has one weight for all its CPUs. So the owner's is raised, which acts on its own cores
@@ -120,7 +122,7 @@ func (k *Keeper) sweep(kept []Terms) {
 	}
 	// What fails here is tried again by the next sweep.
 	for _, loan := range others(k.loanOf) {
-		if narrow(loan, cpuset.New()) == nil && len(members(loan, "tasks")) == 0 {
+		if narrow(loan, cpuset.New()) == nil && len(cgroup.List(loan, cgroup.Threads)) == 0 {
 			_ = unix.Rmdir(filepath.Join(loan, "own"))
 			_ = unix.Rmdir(loan)
 		}
@@ -148,12 +150,12 @@ func (k *Keeper) weigh(terms Terms) error {
 	if err := set(dir, "cpu.shares", min(shares, mostShares)); err != nil {
 		return err
 	}
-	inside := members(dir, "cgroup.procs")
+	inside := cgroup.List(dir, cgroup.Procs)
 	for _, pid := range terms.PIDs {
-		if inside[pid] {
+		if slices.Contains(inside, pid) {
 			continue
 		}
-		if err := move(dir, "cgroup.procs", pid); err != nil {
+		if err := move(dir, cgroup.Procs, pid); err != nil {
 			return err
 		}
 	}
@@ -165,7 +167,7 @@ func (k *Keeper) widen(terms Terms) (err error) {
 		return nil
 	}
 	if !k.guard.renew() {
-		if k.guard, err = startGuard(k.loans()); err != nil {
+		if k.guard, err = startGuard(k.loans(), patience); err != nil {
 			return err
 		}
 	}
@@ -208,15 +210,15 @@ func moveThreads(loan string, terms Terms) error {
 	for _, id := range terms.Own.List() {
 		own.Set(id)
 	}
-	inside := members(loan, "tasks")
+	inside := cgroup.List(loan, cgroup.Threads)
 	for _, pid := range terms.PIDs {
 		threads, _ := procfs.AllThreads(pid) // none if it has gone
 		for _, thread := range threads {
 			var mask unix.CPUSet
-			if inside[thread.PID] || unix.SchedGetaffinity(thread.PID, &mask) != nil || mask != own {
+			if slices.Contains(inside, thread.PID) || unix.SchedGetaffinity(thread.PID, &mask) != nil || mask != own {
 				continue
 			}
-			if err := move(loan, "tasks", thread.PID); err != nil {
+			if err := move(loan, cgroup.Threads, thread.PID); err != nil {
 				return err
 			}
 			if err := unlessGone(unix.SchedSetaffinity(thread.PID, &every)); err != nil {

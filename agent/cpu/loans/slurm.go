@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"k8s.io/utils/cpuset"
+
+	"cotenant/agent/cgroup"
 )
 
 // Check says why this machine cannot lend cores, or returns nil. root is where cgroups are mounted.
@@ -17,7 +19,7 @@ func Check(root string) error {
 		return errors.New("the node uses cgroup v2, where a job's threads cannot leave Slurm's cpuset without leaving its memory and device limits too")
 	}
 	for _, controller := range []string{"cpuset", "cpu"} {
-		tasks, err := os.OpenFile(filepath.Join(root, controller, "tasks"), os.O_WRONLY, 0)
+		tasks, err := os.OpenFile(filepath.Join(root, controller, cgroup.Threads), os.O_WRONLY, 0)
 		if err != nil {
 			return fmt.Errorf("it needs root, and the %s controller of cgroup v1: %w", controller, err)
 		}
@@ -29,22 +31,18 @@ func Check(root string) error {
 // Locate returns the cpuset that Slurm made for a job, given the text of /proc/PID/cgroup of one of
 // its tasks. It refuses a layout in which moving the task would hide it from Slurm.
 func Locate(root, cgroups string) (string, error) {
-	paths := map[string]string{}
-	for line := range strings.Lines(cgroups) {
-		if parts := strings.SplitN(strings.TrimSpace(line), ":", 3); len(parts) == 3 {
-			paths[parts[1]] = parts[2]
-		}
-	}
 	const step = "/step_"
-	job, _, confined := strings.Cut(paths["cpuset"], step)
+	cpus, weights := cgroup.Find(cgroups, "cpuset"), cgroup.Find(cgroups, "cpu")
+	job, _, confined := strings.Cut(cpus.Path, step)
+	withAccounting := weights.Hierarchy == "cpu,cpuacct" || weights.Hierarchy == "cpuacct,cpu"
 	switch {
-	case !confined:
+	case !confined || cpus.Hierarchy != "cpuset":
 		return "", errors.New("it needs TaskPlugin=task/cgroup and ConstrainCores=yes, with the cpuset controller mounted by itself")
-	case !strings.Contains(paths["freezer"], step):
+	case !strings.Contains(cgroup.Find(cgroups, "freezer").Path, step):
 		return "", errors.New("it needs ProctrackType=proctrack/cgroup, to find a job's processes")
-	case strings.Contains(paths["cpu,cpuacct"]+paths["cpuacct,cpu"], step):
+	case withAccounting && strings.Contains(weights.Path, step):
 		return "", errors.New("the cpu controller is mounted with cpuacct, by which Slurm counts CPU time: set JobAcctGatherType=jobacct_gather/linux")
-	case paths["cpu"]+paths["cpu,cpuacct"]+paths["cpuacct,cpu"] == "":
+	case !withAccounting && weights.Hierarchy != "cpu":
 		return "", errors.New("it needs the cpu controller mounted by itself, or with cpuacct alone")
 	}
 	return filepath.Join(root, "cpuset", job), nil

@@ -61,18 +61,3 @@ func TestSurveySeesOtherUsersAndReservedCores(t *testing.T) {
 		t.Error("a new step went unseen")
 	}
 }
-
-func TestGuardEndsLoansWhenItsLeaseDoes(t *testing.T) {
-	loans := filepath.Join(t.TempDir(), "a name; with $signs")
-	loan := filepath.Join(loans, "job_1")
-	write(t, filepath.Join(loan, cpusFile), "0-5")
-	write(t, filepath.Join(loan, "own", cpusFile), "0,4\n")
-	g, err := startGuard(loans)
-	if err != nil {
-		t.Fatal(err)
-	}
-	g.stop()
-	if cpus, _ := read(loan, cpusFile); cpus != "0,4" || g.renew() {
-		t.Errorf("the borrower has %s", cpus)
-	}
-}
