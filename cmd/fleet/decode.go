@@ -4,9 +4,7 @@ import (
 	"context"
 	"fmt"
 	"runtime"
-	"slices"
 	"sync"
-	"time"
 
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
@@ -33,7 +31,7 @@ type batch struct {
 	decoded      sync.WaitGroup
 }
 
-// decode calls use for each record that read finds, in order, with the runs in its summary.
+// decode calls use for each record that read finds, with the runs of which there is a summary.
 // Summaries are most of the work of a long report, so they are decoded on all cores.
 func (s *Source) decode(ctx context.Context, name string, detail bool, use recordUser, read recordReader) error {
 	batches := make(chan *batch, min(2*runtime.GOMAXPROCS(0), 16))
@@ -43,7 +41,7 @@ func (s *Source) decode(ctx context.Context, name string, detail bool, use recor
 		next := &batch{}
 		send := func() {
 			full := next
-			full.decoded.Go(func() { full.decode(detail, s.Dump != nil) })
+			full.decoded.Go(func() { full.decode(detail) })
 			batches <- full
 			next = &batch{records: make([]slurm.Record, 0, batchSize)}
 		}
@@ -61,15 +59,16 @@ func (s *Source) decode(ctx context.Context, name string, detail bool, use recor
 		})
 		send()
 	}()
-	badSummaries := 0
+	badSummaries, sorter := 0, newSorter(use, s.Dump != nil)
 	for b := range batches {
 		b.decoded.Wait()
 		s.name(b.badRows, &s.BadRows)
 		s.name(b.badSummaries, &badSummaries)
 		for i := range b.records {
-			use(&b.records[i], b.runs[i])
+			sorter.add(&b.records[i], b.runs[i])
 		}
 	}
+	sorter.flush()
 	if badSummaries > maxNamed {
 		s.warn(fmt.Sprintf("%d summaries could not be read in all", badSummaries))
 	}
@@ -84,7 +83,7 @@ func (s *Source) name(complaints []string, count *int) {
 	}
 }
 
-func (b *batch) decode(detail, anyZone bool) {
+func (b *batch) decode(detail bool) {
 	read := summary.DecodeBrief
 	if detail {
 		read = summary.Decode
@@ -95,26 +94,6 @@ func (b *batch) decode(detail, anyZone bool) {
 		if err != nil {
 			b.badSummaries = append(b.badSummaries, fmt.Sprintf("job %s: %v", record.DisplayID, err))
 		}
-		b.runs[i] = ownRuns(record, runs, anyZone)
+		b.runs[i] = runs
 	}
-}
-
-// ownRuns drops the runs that are not the record's: a requeued job's comment keeps its earlier ones.
-func ownRuns(record *slurm.Record, runs []share.Run, anyZone bool) []share.Run {
-	runs = slices.DeleteFunc(runs, func(run share.Run) bool {
-		inTime := record.Start.IsZero() || spanOf(record).holds(run.Start) || anyZone && zonesApart(run.Start, record.Start)
-		return !inTime || record.JobID != 0 && run.JobID != record.JobID
-	})
-	// A run that was requeued in the second of its start falls within the next record's time too.
-	last := 0
-	for i := range runs {
-		last = max(last, runs[i].Restart)
-	}
-	return slices.DeleteFunc(runs, func(run share.Run) bool { return run.Restart != last })
-}
-
-// zonesApart tells whether two times are the same but for a time zone, which a dump does not name.
-func zonesApart(a, b time.Time) bool {
-	gap := a.Sub(b).Abs()
-	return gap <= 26*time.Hour && gap > time.Minute && (gap-gap.Round(15*time.Minute)).Abs() <= 2*time.Second
 }

@@ -90,6 +90,33 @@ func TestRequeuedRunsStayApart(t *testing.T) {
 	}
 }
 
+func TestEarlierRunsTakeTheirUseFromTheLastRecord(t *testing.T) {
+	var runs []share.Run
+	var rows []string
+	for restart, busy := range []float64{0.1, 0.2, 0.3, 0.4} {
+		run := fleettest.Run(fleettest.Spec{ID: 1, Shards: 2, Offset: time.Duration(restart) * time.Hour, Length: time.Hour, Busy: busy})
+		run.Restart, run.Submit = restart, run.Start
+		runs = append(runs, run)
+		rows = append(rows, strings.Replace(withoutSummary(fleettest.Row(run)), "COMPLETED", "REQUEUED", 1))
+	}
+	rows[3] = fleettest.Row(runs[3], runs[1], runs[2]) // the first run's summary never arrived
+	check := func(name string, source *Source) {
+		var got []string
+		for _, job := range list(t, source, Filter{}) {
+			got = append(got, fmt.Sprintf("%s %.1f", job.State, orZero(job.Figures().Busy)))
+		}
+		if want := []string{"REQUEUED 0.0", "REQUEUED 0.2", "REQUEUED 0.3", "COMPLETED 0.4"}; !slices.Equal(got, want) {
+			t.Errorf("%s: got %q", name, got)
+		}
+	}
+	host := fleettest.NewHost(t)
+	host.Sacct(rows...)
+	check("sacct", &Source{Site: host.Settings})
+	check("a dump", dumpOf(rows...))
+	slices.Reverse(rows)
+	check("a dump with the newest first", dumpOf(rows...))
+}
+
 func TestFindWaitsForAJobThatHasJustEnded(t *testing.T) {
 	var calls atomic.Int32
 	host := fleettest.NewHost(t)

@@ -98,6 +98,8 @@ func TestReportsThroughAccounting(t *testing.T) {
 		t.Errorf("a requeued job:\n%s", r.sh("cotenant jobs -D"))
 	}
 
+	r.await("the use of both runs in sacct", func() bool { return login("jobs -DnP -o Mode -j "+requeued) == "timeslice\ntimeslice" })
+
 	r.sh("sacct -P -a -D -o ALL > dump.txt")
 	if got := r.sh("cotenant jobs --from dump.txt %s", columns); got != want {
 		t.Errorf("from a dump:\n%s", got)
