@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"cotenant/cmd/text"
 	"cotenant/sandbox/cluster"
 	"cotenant/sandbox/emu"
 )
@@ -89,7 +90,7 @@ func upCommand() *cobra.Command {
 		}
 		for _, variable := range c.Variables() {
 			name, value, _ := strings.Cut(variable, "=")
-			fmt.Printf("export %s='%s'\n", name, strings.ReplaceAll(value, "'", `'\''`))
+			fmt.Println(text.Export(name, value))
 		}
 		say("up in %s. `cotenant-sandbox down` removes it.", c.Dir)
 		return nil

@@ -6,16 +6,16 @@ import (
 	"io"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
-	"cotenant/agent/api"
 	"cotenant/agent/config/site"
 	"cotenant/agent/share"
+	"cotenant/cmd/fleet"
+	"cotenant/cmd/text"
 )
 
 func envCommand() *cobra.Command {
@@ -30,32 +30,32 @@ func envCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Second) // it runs in login scripts
 			defer cancel()
-			sockets, _ := filepath.Glob(api.Socket(site.ForNode(site.Load(site.Path()).RunDir, "*")))
-			var problem error
-			for _, socket := range sockets {
-				reply, err := api.Call(ctx, socket, api.Request{Op: api.OwnGrant})
-				if reply.Grant != nil {
-					printExports(cmd.OutOrStdout(), *reply.Grant)
-					return nil
-				}
-				if err != nil {
-					problem = fmt.Errorf("if this login is in a job with a GPU share, its limits are not in force here: %w", err)
-				}
+			grant, err := (&fleet.Source{Site: site.Load(site.Path())}).OwnGrant(ctx)
+			if err != nil {
+				return fmt.Errorf("if this login is in a job with a GPU share, its limits are not in force here: %w", err)
 			}
-			return problem
+			if grant != nil {
+				printExports(cmd.OutOrStdout(), *grant)
+			}
+			return nil
 		},
 	}
 }
 
 func printExports(out io.Writer, grant share.Grant) {
 	env := map[string]string{"CUDA_VISIBLE_DEVICES": grant.Device}
+	for name, value := range grant.Defaults {
+		if _, own := os.LookupEnv(name); !own {
+			env[name] = value
+		}
+	}
 	maps.Copy(env, grant.Env)
 	if own := os.Getenv("LD_PRELOAD"); grant.Preload != "" && !strings.Contains(own, grant.Preload) {
 		env["LD_PRELOAD"] = strings.TrimPrefix(own+":"+grant.Preload, ":")
 	}
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		if env[name] != "" {
-			fmt.Fprintf(out, "export %s='%s'\n", name, strings.ReplaceAll(env[name], "'", `'\''`))
+			fmt.Fprintln(out, text.Export(name, env[name]))
 		}
 	}
 }

@@ -31,17 +31,35 @@ func call(ctx context.Context, socket string, request api.Request) (api.Reply, e
 	return api.Call(ctx, socket, request)
 }
 
-// findAgents asks each agent on this host for its status. There are several where run_dir holds %n.
-func (s *Source) findAgents(ctx context.Context) (agents []agent, failures []error) {
-	dirs := []string{s.Site.RunDir}
+// sockets are where this host's agents would listen. There are several where run_dir holds %n.
+func (s *Source) sockets() []string {
 	if strings.Contains(s.Site.RunDir, "%n") {
 		literal := strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`).Replace(s.Site.RunDir)
-		if found, _ := filepath.Glob(site.ForNode(literal, "*")); len(found) > 0 {
-			dirs = found
+		if found, _ := filepath.Glob(api.Socket(site.ForNode(literal, "*"))); len(found) > 0 {
+			return found
 		}
 	}
-	for _, dir := range dirs {
-		socket := api.Socket(dir)
+	return []string{api.Socket(s.Site.RunDir)}
+}
+
+// OwnGrant is the grant of the job that this process is in, or nil.
+func (s *Source) OwnGrant(ctx context.Context) (*share.Grant, error) {
+	var failures []error
+	for _, socket := range s.sockets() {
+		reply, err := call(ctx, socket, api.Request{Op: api.OwnGrant})
+		if reply.Grant != nil {
+			return reply.Grant, nil
+		}
+		if !errors.Is(err, fs.ErrNotExist) {
+			failures = append(failures, err)
+		}
+	}
+	return nil, errors.Join(failures...)
+}
+
+// findAgents asks each agent on this host for its status.
+func (s *Source) findAgents(ctx context.Context) (agents []agent, failures []error) {
+	for _, socket := range s.sockets() {
 		reply, err := call(ctx, socket, api.Request{Op: api.Status})
 		switch {
 		case err == nil && reply.Status != nil:

@@ -45,6 +45,11 @@ func Cell(text string) string {
 	return text
 }
 
+// Export is the shell's command that sets a variable to any text.
+func Export(name, value string) string {
+	return "export " + name + "='" + strings.ReplaceAll(value, "'", `'\''`) + "'"
+}
+
 // Or formats a value that may be unknown.
 func Or[T any](value *T, format func(T) string) string {
 	if value == nil {
