@@ -51,7 +51,7 @@ func (m *Manager) load() error {
 	}
 	var saved document
 	if err := json.Unmarshal(data, &saved); err != nil {
-		return fmt.Errorf("the MIG records are damaged (move the agent's database aside to start afresh): %w", err)
+		return fmt.Errorf("the MIG records are damaged (move this GPU's .mig file out of run_dir to start afresh): %w", err)
 	}
 	if saved.Version != journalVersion {
 		return fmt.Errorf("the MIG records have version %d and this agent reads version %d: run the agent that wrote them",
