@@ -64,6 +64,11 @@ local function read_entry(text)
 	return entry
 end
 
+-- Most jobs have no GRES and no plugin's option, and need no reading.
+local function is_plain(job)
+	return not (job.tres_per_node or job.tres_per_job or job.tres_per_task or job.tres_per_socket or next(job.spank_job_env or {}))
+end
+
 local function read_request(job)
 	local request = { options = read_options(job), entries = {}, shares = {}, gpus = {} }
 	for _, field in ipairs(REQUEST_FIELDS) do
@@ -145,16 +150,19 @@ end
 
 -- Choosing GPUs. A kind is a row of the table: the GPUs of one type on nodes of one shape. --------
 
-local function kinds_in_reach(job, partitions, site, gres)
+-- Iterates over the partitions that the job names, or else the default one.
+local function partitions_of(job, partitions)
 	local names = job.partition
-	if not names then
-		for name, partition in pairs(partitions) do
-			names = partition.flag_default == 1 and name or names
-		end
+	for name, partition in pairs(names and {} or partitions) do
+		names = partition.flag_default == 1 and name or names
 	end
+	return (names or ""):gmatch("[^,]+")
+end
+
+local function kinds_in_reach(job, partitions, site, gres)
 	local offering = select_where(site.kinds, function(kind) return (kind[gres] or 0) > 0 end)
 	local reachable = select_where(offering, function(kind)
-		for name in (names or ""):gmatch("[^,]+") do
+		for name in partitions_of(job, partitions) do
 			if kind.partitions[name] then
 				return true
 			end
@@ -280,10 +288,8 @@ local function add_memory(job, partitions, site, mib, cpus)
 		return
 	end
 	local limits = { site }
-	for name, partition in pairs(partitions) do
-		if job.partition and ("," .. job.partition .. ","):find("," .. name .. ",", 1, true) or partition.flag_default == 1 then
-			limits[#limits + 1] = partition
-		end
+	for name in partitions_of(job, partitions) do
+		limits[#limits + 1] = partitions[name]
 	end
 	for _, limit in ipairs(limits) do
 		mib = math.min(mib, given(limit.max_mem_per_node) or mib, (given(limit.max_mem_per_cpu) or mib) * cpus)
@@ -385,6 +391,9 @@ local function watch_table(path)
 end
 
 local function filter(job, partitions, current_table)
+	if is_plain(job) then
+		return
+	end
 	local request = read_request(job)
 	if request.gpus[1] then
 		request.options.interposer = nil -- a whole-GPU job may turn its meter off

@@ -37,12 +37,12 @@ func submit(t *testing.T, table string, jobs ...string) []string {
 			log_user = function(format, ...) said = format:format(...) end}
 		local submit = dofile("../../etc/cotenant_filter.lua").around(function(job) return job.banned and 7 or 0 end, %s)
 		function try(job)
-			job.spank_job_env = job.spank_job_env or {}
-			for i, name in ipairs{"share", "mode"} do
+			job.spank_job_env = {}
+			for i, name in ipairs((job.share or job.mode) and {"share", "mode"} or {}) do
 				job.spank_job_env[i - 1] = job[name] and "_SLURM_SPANK_OPTION_cotenant_gpu_" .. name .. "=" .. job[name] or "OTHER=1"
 			end
 			said = nil
-			local status = submit(job, {p = {flag_default = 1}, capped = {max_mem_per_cpu = 1000}}, 1000)
+			local status = submit(job, {p = {flag_default = 1, max_mem_per_node = job.default_cap}, capped = {max_mem_per_cpu = 1000}}, 1000)
 			print(status == 0 and table.concat({job.tres_per_node or job.tres_per_job or "-", job.cpus_per_task or "-", job.min_mem_per_node or "-"}, " ")
 				or status .. " " .. tostring(said))
 		end
@@ -77,6 +77,8 @@ func TestFilter(t *testing.T) {
 		`share="25%", num_tasks=4`: "gres/shard:2 2 32000",
 		`share="25%", cpus_per_task=1, min_mem_per_cpu=5`:                 "gres/shard:2 1 -",
 		`share="25%", partition="capped"`:                                 "gres/shard:2 8 8000",
+		`share="25%", default_cap=500`:                                    "gres/shard:2 8 500",
+		`share="25%", default_cap=500, partition="two"`:                   "gres/shard:2 8 32000",
 		`share="25%", partition="watched"`:                                "gres/shard:2 - -",
 		`share="25%", partition="q\"]\n"`:                                 "gres/shard:2 16 64000",
 		`share="25%", tres_per_node="gres/nvme:1"`:                        "gres/nvme:1,gres/shard:2 8 32000",
