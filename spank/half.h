@@ -1,4 +1,4 @@
-/* What the plugin's C half and its cgo half say to each other. */
+/* What the plugin's C half asks of the agent or of its cgo half, and the form of the answer. */
 #ifndef COTENANT_HALF_H
 #define COTENANT_HALF_H
 
@@ -16,10 +16,11 @@ struct step_request {
 };
 
 /*
- * The cgo half answers with a list of strings, one after another, ended by an empty one. Each
- * starts with a letter for its kind. A forked child can read that without entering Go.
+ * An answer is a list of strings, one after another, ended by an empty one. Each starts with a
+ * letter for its kind. A forked child can read that without entering Go. agent/api/records.go writes it.
  */
 enum record_kind {
+	RECORD_GRANT = 'g', /* the answer is a grant, if only one that changes nothing */
 	RECORD_MODE = 'm',
 	RECORD_REFUSAL = 'r',
 	RECORD_MESSAGE = 's',

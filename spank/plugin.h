@@ -13,6 +13,13 @@ const char *option_value(enum option option); /* NULL if it was not given */
 void options_pass_to_prolog(spank_t spank);
 void options_hide_from_task(spank_t spank);
 
+/* call.c: one call to the agent. It returns records for the caller to free, or NULL if none came. */
+struct call {
+	const char *op;
+	int pid, failed;
+};
+char *call_agent(const struct step_request *step, struct call call);
+
 /* step.c: the callbacks in slurmstepd. */
 void step_start(spank_t spank, const char *run_dir);
 void step_task_forked(spank_t spank);

@@ -1,4 +1,4 @@
-/* One step's way through slurmstepd. Go is loaded only for a job that has, or should have, a grant. */
+/* One step's way through slurmstepd. The agent is asked only about a job that has, or should have, a grant. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -15,15 +15,13 @@
 #define DIR_MAX 512
 
 static struct {
-	uint32_t job_id;
+	struct step_request request;
 	char run_dir[DIR_MAX];
 	char note[PATH_MAX]; /* where the agent learns of this step */
 	const char *grant;   /* records, or NULL for a job that we leave alone */
 	char failure[1024];  /* why there is no grant though there should be one */
 	uint32_t tasks_forked, tasks_exited;
 	int failed;
-	void (*task_started)(int pid);
-	char *(*end)(int failed);
 } step;
 
 static bool job_has_variable(spank_t spank, const char *name)
@@ -37,7 +35,7 @@ static bool job_has_file(const char *name)
 {
 	char path[PATH_MAX];
 
-	snprintf(path, sizeof path, "%s/jobs/%u/%s", step.run_dir, step.job_id, name);
+	snprintf(path, sizeof path, "%s/jobs/%u/%s", step.run_dir, step.request.job_id, name);
 	return access(path, F_OK) == 0;
 }
 
@@ -79,36 +77,50 @@ static void *load_go_half(void)
 	return dlopen(path, RTLD_NOW | RTLD_LOCAL);
 }
 
+/* The cgo half waits for an agent that is busy or down, and applies on_agent_down. */
+static const char *wait_for_grant(void)
+{
+	void *half = load_go_half();
+	char *(*wait)(struct step_request *) = half ? dlsym(half, "cotenant_wait_for_grant") : NULL;
+
+	if (wait)
+		return wait(&step.request);
+	const char *cause = dlerror();
+
+	snprintf(step.failure, sizeof step.failure,
+		 "the agent gave no grant at once, and %s, which waits for it, cannot be loaded from beside the plugin (%s). Tell your admin.",
+		 GO_HALF, cause ? cause : "no such file");
+	return NULL;
+}
+
 void step_start(spank_t spank, const char *run_dir)
 {
-	uint32_t step_id = 0;
+	uint32_t job_id = 0, step_id = 0;
 
-	spank_get_item(spank, S_JOB_ID, &step.job_id);
+	spank_get_item(spank, S_JOB_ID, &job_id);
 	spank_get_item(spank, S_JOB_STEPID, &step_id);
 	set_run_dir(run_dir);
-	if (step_id == SLURM_EXTERN_CONT || !(job_has_file("grant") || seems_to_hold_share(spank)))
-		return;
-
-	void *half = load_go_half();
-	char *(*start)(struct step_request *) = half ? dlsym(half, "cotenant_step_start") : NULL;
-
-	if (!start || !(step.task_started = dlsym(half, "cotenant_task_started")) || !(step.end = dlsym(half, "cotenant_step_end"))) {
-		const char *cause = dlerror();
-
-		snprintf(step.failure, sizeof step.failure, "cannot load %s, which belongs beside the plugin (%s). Tell your admin.",
-			 GO_HALF, cause ? cause : "no such file");
-		return;
-	}
-	step.grant = start(&(struct step_request){
+	step.request = (struct step_request){
 		.run_dir = step.run_dir,
 		.node = node_name(),
-		.job_id = step.job_id,
+		.job_id = job_id,
 		.batch = step_id == SLURM_BATCH_SCRIPT,
 		.mode = option_value(OPTION_MODE),
 		.limit = option_value(OPTION_LIMIT),
 		.interposer = option_value(OPTION_INTERPOSER),
 		.grow = option_value(OPTION_GROW) != NULL,
-	});
+	};
+	if (step_id == SLURM_EXTERN_CONT || !(job_has_file("grant") || seems_to_hold_share(spank)))
+		return;
+
+	char *answer = call_agent(&step.request, (struct call){.op = "step_start"});
+
+	if (record_find(answer, RECORD_GRANT)) {
+		step.grant = answer;
+		return;
+	}
+	free(answer);
+	step.grant = wait_for_grant();
 }
 
 /* Only a job with a GPU has a folder, so for any other this costs one failed open. */
@@ -116,7 +128,7 @@ static void note_step(pid_t task)
 {
 	char text[8192];
 
-	snprintf(step.note, sizeof step.note, "%s/jobs/%u/steps/%d", step.run_dir, step.job_id, getpid());
+	snprintf(step.note, sizeof step.note, "%s/jobs/%u/steps/%d", step.run_dir, step.request.job_id, getpid());
 	int note = open(step.note, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
 
 	if (note < 0) {
@@ -151,10 +163,10 @@ void step_task_forked(spank_t spank)
 	spank_get_item(spank, S_TASK_PID, &task); /* the extern step has none */
 	note_step(task);
 	snprintf(rules, sizeof rules, "%s/confine", step.run_dir);
-	if (cotenant_confine(rules, step.job_id, task, why, sizeof why) != 0)
-		slurm_info("cotenant: job %u is not kept from other jobs' MIG instances: %s", step.job_id, why);
-	if (in_mode("mig") && task)
-		step.task_started(task);
+	if (cotenant_confine(rules, step.request.job_id, task, why, sizeof why) != 0)
+		slurm_info("cotenant: job %u is not kept from other jobs' MIG instances: %s", step.request.job_id, why);
+	if (in_mode("mig") && task) /* the agent opens the instance to the task's cgroup */
+		free(call_agent(&step.request, (struct call){.op = "task_start", .pid = task}));
 }
 
 int step_task_init(spank_t spank)
@@ -189,9 +201,13 @@ void step_task_exited(spank_t spank)
 	step.failed |= status != 0;
 	if (++step.tasks_exited < step.tasks_forked)
 		return;
-	if (record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL))
-		for (const char *line = record_find(step.end(step.failed), RECORD_MESSAGE); line; line = record_next(line, RECORD_MESSAGE))
+	if (record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL)) {
+		char *answer = call_agent(&step.request, (struct call){.op = "step_end", .failed = step.failed});
+
+		for (const char *line = record_find(answer, RECORD_MESSAGE); line; line = record_next(line, RECORD_MESSAGE))
 			say(line);
+		free(answer);
+	}
 	if (step.note[0])
 		unlink(step.note);
 }

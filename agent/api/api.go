@@ -33,6 +33,7 @@ type Request struct {
 	PID     int           `json:"pid,omitempty"`     // TaskStart
 	Failed  bool          `json:"failed,omitempty"`  // StepEnd: a task did not exit 0
 	Query   share.Query   `json:"query,omitzero"`    // Runs
+	Records bool          `json:"records,omitempty"` // answer with Reply.Records instead of JSON
 }
 
 // Reply is the agent's answer.

@@ -83,11 +83,12 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 	calls := s.count(caller.UID, +1)
 	defer s.count(caller.UID, -1)
 
+	var request Request
 	var reply Reply
 	if calls > maxCallsPerUser && !caller.Trusted {
 		err = fmt.Errorf("you have more than %d calls to the agent in progress: try again", maxCallsPerUser)
-	} else {
-		reply, err = s.answer(ctx, caller, conn)
+	} else if request, err = readRequest(caller, conn); err == nil {
+		reply, err = s.handle(ctx, caller, request)
 	}
 	if err != nil && ctx.Err() != nil {
 		return // cut short by a shutdown: no reply makes the plugin ask the next agent
@@ -96,19 +97,23 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 		reply = Reply{Error: err.Error()}
 	}
 	_ = conn.SetWriteDeadline(time.Now().Add(transferTimeout))
-	_ = json.NewEncoder(conn).Encode(reply) // the caller may have gone
+	if request.Records {
+		_, _ = conn.Write(reply.Records()) // the caller may have gone
+	} else {
+		_ = json.NewEncoder(conn).Encode(reply)
+	}
 }
 
-func (s *server) answer(ctx context.Context, caller Caller, conn *net.UnixConn) (Reply, error) {
+func readRequest(caller Caller, conn *net.UnixConn) (Request, error) {
 	_ = conn.SetReadDeadline(time.Now().Add(transferTimeout))
 	var request Request
 	if err := json.NewDecoder(io.LimitReader(conn, maxRequestBytes)).Decode(&request); err != nil {
-		return Reply{}, fmt.Errorf("a request is one JSON object of at most %d bytes: %w", maxRequestBytes, err)
+		return Request{}, fmt.Errorf("a request is one JSON object of at most %d bytes: %w", maxRequestBytes, err)
 	}
 	if !caller.Trusted && !slices.Contains([]Op{Status, Runs, OwnGrant}, request.Op) {
-		return Reply{}, fmt.Errorf("only Slurm's daemons may ask for %.40q", request.Op)
+		return Request{}, fmt.Errorf("only Slurm's daemons may ask for %.40q", request.Op)
 	}
-	return s.handle(ctx, caller, request)
+	return request, nil
 }
 
 func (s *server) count(uid, change int) int {

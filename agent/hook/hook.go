@@ -1,5 +1,5 @@
-// Package hook is what Slurm's prolog, epilog and steps do on our behalf. It works with the agent
-// down, never waits for it unless the job holds a share, and never fails in a way that drains a node.
+// Package hook is what Slurm's prolog and epilog do on our behalf. It works with the agent down,
+// never waits for one to come up, and never fails in a way that drains a node.
 package hook
 
 import (

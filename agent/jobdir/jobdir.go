@@ -1,7 +1,7 @@
 // Package jobdir is the part of the run directory that the hooks, the plugin and the agent share.
 // Only root writes there, so what it holds can be trusted while the agent is down.
 //
-//	jobs/ID/grant        marks a job that the plugin must act on (spank/plugin.c looks for it)
+//	jobs/ID/grant        marks a job that the plugin must act on (spank/step.c looks for it)
 //	jobs/ID/options      the job's options, from a prolog that the agent missed
 //	jobs/ID/steps/PID    a step: named after its slurmstepd, holding a task's /proc/PID/cgroup
 //	jobs/ID/meter        the page shared with the interposer
@@ -16,8 +16,6 @@ import (
 	"path/filepath"
 	"strconv"
 	"time"
-
-	"github.com/google/renameio/v2"
 
 	"cotenant/agent/share"
 )
@@ -54,13 +52,17 @@ func (d Dir) Meter() string { return filepath.Join(string(d), "meter") }
 func (d Dir) steps() string { return filepath.Join(string(d), "steps") }
 func (d Dir) grant() string { return filepath.Join(string(d), "grant") }
 
-// WriteGrant replaces the grant in one step.
+// WriteGrant replaces the grant in one step. It does not wait for the disk: a reboot ends the job too.
 func (d Dir) WriteGrant(grant share.Grant) error {
 	text, err := json.Marshal(grant)
 	if err != nil {
 		return err
 	}
-	return renameio.WriteFile(d.grant(), text, 0o600, renameio.WithTempDir(string(d)))
+	draft := fmt.Sprintf("%s.%d", d.grant(), os.Getpid())
+	if err := os.WriteFile(draft, text, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(draft, d.grant())
 }
 
 // ReadGrant returns the grant, or false if there is none.

@@ -41,7 +41,7 @@ func (n *Node) establish(ctx context.Context, t *tenant) error {
 	}
 	t.saved = true
 	n.save(ctx, t)
-	// Without a grant the plugin leaves a job alone, and does not even load Go.
+	// Without a grant the plugin leaves a job alone, and does not even ask us.
 	if grant.Mode != share.Whole || grant.Preload != "" {
 		if err := t.dir.WriteGrant(grant); err != nil {
 			return err

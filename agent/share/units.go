@@ -5,6 +5,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/docker/go-units"
@@ -21,15 +22,20 @@ const (
 
 const decimal = `(\d{1,15}(?:\.\d*)?|\.\d+)`
 
+// These are compiled when first used, since a hook seldom needs them and starts twice a job.
 var (
-	percentForm = regexp.MustCompile(`^` + decimal + ` ?%$`)
-	sizeForm    = regexp.MustCompile(`^(?i)0$|^` + decimal + ` ?[kmgt](i?b)?$`)
-	daysForm    = regexp.MustCompile(`^` + decimal + `(d?)$`)
+	percentForm = form(`^` + decimal + ` ?%$`)
+	sizeForm    = form(`^(?i)0$|^` + decimal + ` ?[kmgt](i?b)?$`)
+	daysForm    = form(`^` + decimal + `(d?)$`)
 )
+
+func form(pattern string) func() *regexp.Regexp {
+	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(pattern) })
+}
 
 // ParsePercent reads "60%" as 0.6. It must be above 0 and at most 100%.
 func ParsePercent(text string) (float64, error) {
-	if match := percentForm.FindStringSubmatch(strings.TrimSpace(text)); match != nil {
+	if match := percentForm().FindStringSubmatch(strings.TrimSpace(text)); match != nil {
 		if percent, err := strconv.ParseFloat(match[1], 64); err == nil && percent > 0 && percent <= 100 {
 			return percent / 100, nil
 		}
@@ -39,7 +45,7 @@ func ParsePercent(text string) (float64, error) {
 
 // ParseSize reads "512M" or "1.5GiB". The unit is required, since Slurm's users read a bare number as MiB.
 func ParseSize(text string) (uint64, error) {
-	if trimmed := strings.TrimSpace(text); sizeForm.MatchString(trimmed) {
+	if trimmed := strings.TrimSpace(text); sizeForm().MatchString(trimmed) {
 		if bytes, err := units.RAMInBytes(trimmed); err == nil && bytes >= 0 && bytes <= maxSize {
 			return uint64(bytes), nil
 		}
@@ -51,7 +57,7 @@ func ParseSize(text string) (uint64, error) {
 func ParseDuration(text string) (time.Duration, error) {
 	plain := strings.ToLower(strings.ReplaceAll(text, " ", ""))
 	duration, err := time.ParseDuration(plain)
-	if match := daysForm.FindStringSubmatch(plain); match != nil {
+	if match := daysForm().FindStringSubmatch(plain); match != nil {
 		var seconds float64
 		seconds, err = strconv.ParseFloat(match[1], 64)
 		if match[2] == "d" {

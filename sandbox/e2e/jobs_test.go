@@ -106,7 +106,7 @@ const goIsLoaded = `grep -q libcotenant_step /proc/$PPID/maps && echo with Go ||
 
 func TestJobsWithNoShareAreUntouched(t *testing.T) {
 	r := start(t, func(o *cluster.Options) { o.CPUs = runtime.NumCPU() })
-	r.want(r.sh("srun --gres=shard:1 sh -c '%s'", goIsLoaded), "with Go")
+	r.want(r.sh("srun --gres=shard:1 sh -c '%s'", goIsLoaded), "no Go")
 	r.want(r.sh("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=5 SLURM_SHARDS_ON_NODE=1 srun sh -c '%s; echo [$LD_PRELOAD]'", goIsLoaded), "no Go", "[]")
 	r.want(r.sh("SLURM_SHARDS_ON_NODE=1 srun --gres=gpu:1 sh -c '%s'", showLimits), noLimits)
 
@@ -121,6 +121,17 @@ func TestJobsWithNoShareAreUntouched(t *testing.T) {
 	if a := report.Allocations; len(a) != 2 || a[0].Mode != share.Whole || a[0].MemoryLimit != nil || report.Usage.GPUMemory.Peak < float64(70*share.GiB) {
 		t.Errorf("report: %+v", report)
 	}
+}
+
+func TestGoIsLoadedOnlyToWaitForTheAgent(t *testing.T) {
+	r := start(t)
+	job := r.submit("--gres=shard:1", "gpuload touch=up wait=down; srun sh -c '"+goIsLoaded+"; "+showLimits+"'; touch stepped")
+	r.awaitFiles("up")
+	must(t, r.KillAgents())
+	r.touch("down")
+	r.awaitFiles("stepped")
+	must(t, r.StartAgents(t.Context()))
+	r.want(r.finish(job, "COMPLETED"), "with Go", "meter=set")
 }
 
 // A Go plugin hangs after slurmstepd's fork, and its runtime cannot start under a small ulimit -v.

@@ -1,4 +1,4 @@
-package hook
+package main
 
 import (
 	"context"
@@ -15,27 +15,25 @@ import (
 )
 
 const (
-	retryPause = 50 * time.Millisecond
+	callTimeout = 5 * time.Second
+	retryPause  = 50 * time.Millisecond
 	// longestWait bounds a step whose agent keeps answering that it needs more time.
 	longestWait = 10 * time.Minute
 )
 
-// Step is one step of a job that holds a share, or seems to.
-type Step struct {
-	RunDir  string
-	Node    string
-	JobID   uint32
-	Batch   bool
-	Options share.Options
+// step is one step of a job that holds a share, or seems to.
+type step struct {
+	runDir, node string
+	request      api.Request
 }
 
-// Start returns what to apply to the step's tasks. It always has an answer, within a bounded time.
-func (s Step) Start() share.Grant {
+// waitForGrant returns what to apply to the step's tasks. It always has an answer, within a bounded time.
+func (s step) waitForGrant() share.Grant {
 	settings := site.Load(site.Path())
-	dir := jobdir.For(s.RunDir, s.JobID)
+	dir := jobdir.For(s.runDir, s.request.JobID)
 	began, deadline := time.Now(), time.Now().Add(settings.AgentWait)
 	for confirmed := false; ; {
-		reply, err := s.call(max(time.Until(deadline), scriptTimeout), api.Request{Op: api.StepStart, Options: s.Options})
+		reply, err := s.ask(max(time.Until(deadline), callTimeout))
 		if err == nil && reply.Grant != nil {
 			return *reply.Grant
 		}
@@ -73,19 +71,19 @@ func (s Step) Start() share.Grant {
 }
 
 // holdsShare asks Slurm, since a whole-GPU job can inherit the variables that mark a share.
-func (s Step) holdsShare(settings site.Settings) (holds, answered bool) {
-	ctx, cancel := context.WithTimeout(context.Background(), scriptTimeout)
+func (s step) holdsShare(settings site.Settings) (holds, answered bool) {
+	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 	defer cancel()
 	client := slurm.Client{BinDir: settings.SlurmBinDir}
-	node := s.Node
+	node := s.node
 	if node == "" {
 		node, _ = client.NodeName(ctx)
 	}
-	job, err := client.Job(ctx, s.JobID, node)
+	job, err := client.Job(ctx, s.request.JobID, node)
 	return err != nil || len(job.CPUs) == 0 || job.HoldsShare(), !slurm.IsAway(err)
 }
 
-func (s Step) giveUp(settings site.Settings, dir jobdir.Dir, cause error) share.Grant {
+func (s step) giveUp(settings site.Settings, dir jobdir.Dir, cause error) share.Grant {
 	problem := fmt.Sprintf("the agent on this node did not set up the job's GPU share (%v)", cause)
 	if dial := new(net.OpError); errors.As(cause, &dial) {
 		problem = fmt.Sprintf("the agent on this node is down, and stayed down for %v", settings.AgentWait)
@@ -100,20 +98,8 @@ func (s Step) giveUp(settings site.Settings, dir jobdir.Dir, cause error) share.
 	return grant
 }
 
-// TaskStarted lets the agent open a MIG instance to the task's cgroup.
-func (s Step) TaskStarted(pid int) {
-	_, _ = s.call(scriptTimeout, api.Request{Op: api.TaskStart, PID: pid})
-}
-
-// End is called when the step's last task has exited. It returns lines for the job's owner.
-func (s Step) End(failed bool) []string {
-	reply, _ := s.call(scriptTimeout, api.Request{Op: api.StepEnd, Failed: failed})
-	return reply.Lines
-}
-
-func (s Step) call(timeout time.Duration, request api.Request) (api.Reply, error) {
+func (s step) ask(timeout time.Duration) (api.Reply, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
-	request.JobID, request.Batch = s.JobID, s.Batch
-	return api.Call(ctx, api.Socket(s.RunDir), request)
+	return api.Call(ctx, api.Socket(s.runDir), s.request)
 }
