@@ -34,7 +34,7 @@ func Run(ctx context.Context, configPath, name string, log *logrus.Logger) error
 	if err != nil {
 		return err
 	}
-	parts := node.Parts{Name: name, Slurm: slurm.Client{BinDir: cfg.SlurmBinDir}, Log: log}
+	parts := node.Parts{Name: name, Slurm: slurm.Client{BinDir: cfg.SlurmBinDir}.WithConsole(ctx), Log: log}
 	if parts.Name == "" {
 		if parts.Name, err = parts.Slurm.NodeName(ctx); err != nil {
 			return err

@@ -20,8 +20,13 @@ import (
 	"cotenant/db"
 )
 
-// upkeepInterval is how often the database is pruned, and whatever failed is tried again.
-const upkeepInterval = time.Minute
+const (
+	// upkeepInterval is how often the database is pruned, and whatever failed is tried again.
+	upkeepInterval = time.Minute
+	// gatherTime comes before each round of sending. It lets slurmdbd hear of a job's end before we
+	// ask, and lets one call to sacct serve all the jobs that end meanwhile.
+	gatherTime = time.Second
+)
 
 // Service is one node's history.
 type Service struct {
@@ -99,7 +104,12 @@ func (s *Service) send(ctx context.Context) {
 		case <-s.retryOutbox:
 			s.complain(ctx, sender.Retry(ctx))
 		case <-s.runEnded:
-		case <-time.After(pause):
+		case <-time.After(pause - gatherTime):
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(gatherTime):
 		}
 	}
 }

@@ -16,12 +16,15 @@ import (
 
 const (
 	commandTimeout = 30 * time.Second
+	timedOut       = "Socket timed out" // as Slurm says it
 	configlessCopy = "/run/slurm/conf/slurm.conf"
 )
 
 // Client runs Slurm's commands. The zero value finds them on PATH.
 type Client struct {
 	BinDir string // slurm_bin_dir
+
+	console *console
 }
 
 // command prepares a command whose output does not depend on the caller's habits.
@@ -57,7 +60,7 @@ func (c Client) locate(name string) string {
 
 // IsAway tells whether an error means that slurmctld did not answer.
 func IsAway(err error) bool {
-	return err != nil && slices.ContainsFunc([]string{"Unable to contact slurm controller", "Socket timed out", "Zero Bytes", "standby mode", "signal: killed"},
+	return err != nil && slices.ContainsFunc([]string{"Unable to contact slurm controller", timedOut, "Zero Bytes", "standby mode", "signal: killed"},
 		func(sign string) bool { return strings.Contains(err.Error(), sign) })
 }
 

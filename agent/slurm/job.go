@@ -77,12 +77,17 @@ func (c Client) Job(ctx context.Context, id uint32, node string) (Job, error) {
 }
 
 func (c Client) showJob(ctx context.Context, id string) (string, error) {
-	text, err := c.run(ctx, "scontrol", "--details", "show", "job", id)
-	if err != nil && strings.Contains(err.Error(), "Invalid job id") {
+	text, err := c.console.showJob(ctx, id)
+	if errors.Is(err, errNoConsole) {
+		text, err = c.run(ctx, "scontrol", "--local", "--details", "show", "job", id)
+	}
+	if isNoJob(err) {
 		return "", fmt.Errorf("job %s: %w", id, ErrNoJob)
 	}
 	return text, err
 }
+
+func isNoJob(err error) bool { return err != nil && strings.Contains(err.Error(), "Invalid job id") }
 
 func displayID(header []string) string {
 	switch {

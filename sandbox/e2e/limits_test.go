@@ -226,7 +226,7 @@ func TestAGPUGivenOutTwice(t *testing.T) {
 	t.Cleanup(func() { os.RemoveAll(tools) })
 	scontrol, err := exec.LookPath("scontrol")
 	must(t, err)
-	wrapper := "#!/bin/sh\n" + scontrol + ` "$@" | sed 's/(IDX:1)/(IDX:0)/; s|(0/8,2/8)|(2/8,0/8)|'` + "\n"
+	wrapper := "#!/bin/sh\n" + scontrol + ` "$@" | sed -u 's/(IDX:1)/(IDX:0)/; s|(0/8,2/8)|(2/8,0/8)|'` + "\n"
 	must(t, exec.Command("sh", "-c", `ln -s /usr/bin/s[aqbi]* /usr/sbin/slurmd "$1" && printf %s "$2" > "$1/scontrol" && chmod 755 "$1/scontrol"`, "sh", tools, wrapper).Run())
 
 	r := start(t, set("slurm_bin_dir="+tools))
