@@ -1,17 +1,13 @@
 package db
 
 import (
-	"context"
 	"database/sql"
-	"encoding/json"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
-	"syscall"
 	"testing"
 	"time"
 
-	"cotenant/agent/api"
 	"cotenant/agent/config"
 	"cotenant/agent/share"
 	"cotenant/db/dbtest"
@@ -78,82 +74,6 @@ func BenchmarkWrites(b *testing.B) {
 			must(b, d.SaveRun(b.Context(), &runs[0]))
 		}
 	})
-}
-
-// BenchmarkMillion reads from a million stored runs: 10,000 different ones, each under 100 job ids.
-func BenchmarkMillion(b *testing.B) {
-	const distinct, total = 10_000, 1_000_000
-	dir := b.TempDir()
-	d := openAt(b, filepath.Join(dir, "million.db"))
-	fill(b, d, 1, distinct)
-	for offset := distinct; offset < total; offset += distinct {
-		_, err := d.exec(b.Context(), unsynced, `INSERT INTO runs SELECT id + ?1, cluster, job_id + ?1, restart, started, ended,
-			CAST(job_id + ?1 AS TEXT), parent_id + ?1, uid, user, account, brief FROM runs WHERE id <= ?2`, offset, distinct)
-		must(b, err)
-		_, err = d.exec(b.Context(), unsynced, `INSERT INTO details SELECT run + ?1, detail FROM details WHERE run <= ?2`, offset, distinct)
-		must(b, err)
-	}
-	direct := func(query share.Query) (share.Page, error) { return d.Runs(b.Context(), query, everyone) }
-	socket := serve(b, d, dir)
-
-	b.Run("OneJobThroughSocket", func(b *testing.B) {
-		for b.Loop() {
-			page, err := socket(share.Query{JobIDs: []uint32{1 + rand.Uint32N(total)}})
-			if err != nil || len(page.Runs) != 1 {
-				b.Fatalf("%d runs, %v", len(page.Runs), err)
-			}
-		}
-	})
-	b.Run("AllBriefs", func(b *testing.B) { pageThrough(b, direct, total) })
-	b.Run("AllBriefsThroughSocket", func(b *testing.B) { pageThrough(b, socket, total) })
-	b.Run("JSONOfAPage", func(b *testing.B) {
-		page, err := direct(share.Query{Brief: true})
-		must(b, err)
-		for b.Loop() {
-			text, err := json.Marshal(page)
-			must(b, err)
-			must(b, json.Unmarshal(text, new(share.Page)))
-		}
-	})
-}
-
-func pageThrough(b *testing.B, fetch func(share.Query) (share.Page, error), want int) {
-	before := cpuSeconds(b)
-	defer func() { b.ReportMetric((cpuSeconds(b)-before)/float64(b.N), "cpu-s/op") }()
-	for b.Loop() {
-		runs := 0
-		for query := (share.Query{Brief: true}); runs == 0 || query.After != 0; {
-			page, err := fetch(query)
-			must(b, err)
-			runs, query.After = runs+len(page.Runs), page.Next
-		}
-		if runs != want {
-			b.Fatalf("read %d runs, want %d", runs, want)
-		}
-	}
-}
-
-// cpuSeconds depends less than the clock does on what else the machine is doing.
-func cpuSeconds(b *testing.B) float64 {
-	var used syscall.Rusage
-	must(b, syscall.Getrusage(syscall.RUSAGE_SELF, &used))
-	return time.Duration(used.Utime.Nano() + used.Stime.Nano()).Seconds()
-}
-
-func serve(b *testing.B, d *DB, dir string) func(share.Query) (share.Page, error) {
-	listener, err := api.Listen(api.Socket(dir))
-	must(b, err)
-	go api.Serve(b.Context(), listener, func(ctx context.Context, _ api.Caller, request api.Request) (api.Reply, error) {
-		page, err := d.Runs(ctx, request.Query, everyone)
-		return api.Reply{Runs: &page}, err
-	})
-	return func(query share.Query) (share.Page, error) {
-		reply, err := api.Call(b.Context(), api.Socket(dir), api.Request{Op: api.Runs, Query: query})
-		if err != nil {
-			return share.Page{}, err
-		}
-		return *reply.Runs, nil
-	}
 }
 
 // fill stores delivered runs, many to a transaction.

@@ -1,4 +1,5 @@
-# The database's size and speed. Needs about 2 GB in the temporary folder.
+# The figures in docs/accounting.md.
 .PHONY: bench-db
 bench-db:
-	$(GO) test -run '^$$' -bench . -timeout 30m ./db ./agent/summary
+	$(GO) test -run '^$$' -bench 'Year|Writes' -timeout 30m ./db
+	$(GO) test -run '^$$' -bench . ./agent/summary

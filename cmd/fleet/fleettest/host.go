@@ -17,8 +17,7 @@ import (
 // It starts with no agent and no slurmdbd.
 type Host struct {
 	site.Settings
-	PageSize int // runs in an agent's reply; 1, so that tests turn pages
-	t        testing.TB
+	t testing.TB
 }
 
 // NewHost lasts as long as the test.
@@ -28,7 +27,7 @@ func NewHost(t testing.TB) *Host {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { os.RemoveAll(dir) })
-	h := &Host{t: t, PageSize: 1, Settings: site.Settings{RunDir: filepath.Join(dir, "run-%n"), SlurmBinDir: dir}}
+	h := &Host{t: t, Settings: site.Settings{RunDir: filepath.Join(dir, "run-%n"), SlurmBinDir: dir}}
 	h.Write("cotenant.yaml", fmt.Sprintf("run_dir: %q\nslurm_bin_dir: %q\n", h.RunDir, dir))
 	h.Write("sacct", "#!/bin/sh\necho Slurm accounting storage is disabled >&2; exit 1")
 	t.Setenv("COTENANT_CONFIG", filepath.Join(dir, "cotenant.yaml"))
@@ -50,9 +49,9 @@ func (h *Host) Sacct(rows ...string) {
 	h.Write("sacct", "#!/bin/sh\nfor last; do :; done\nsed \"s/|/${last#--delimiter=}/g\" "+path)
 }
 
-// Agent serves a status, and whatever runs returns.
-func (h *Host) Agent(status share.Status, runs func() []share.Run) {
-	dir := site.ForNode(h.RunDir, status.Node)
+// Serve answers on a node's socket.
+func (h *Host) Serve(node string, handle api.Handler) {
+	dir := site.ForNode(h.RunDir, node)
 	if err := os.Mkdir(dir, 0o755); err != nil {
 		h.t.Fatal(err)
 	}
@@ -60,13 +59,18 @@ func (h *Host) Agent(status share.Status, runs func() []share.Run) {
 	if err != nil {
 		h.t.Fatal(err)
 	}
-	go api.Serve(h.t.Context(), listener, func(_ context.Context, _ api.Caller, request api.Request) (api.Reply, error) {
+	go api.Serve(h.t.Context(), listener, handle)
+}
+
+// Agent serves a status, and whatever runs returns: one to a page, so that tests turn pages.
+func (h *Host) Agent(status share.Status, runs func() []share.Run) {
+	h.Serve(status.Node, func(_ context.Context, _ api.Caller, request api.Request) (api.Reply, error) {
 		if request.Op == api.Status {
 			return api.Reply{Status: &status}, nil
 		}
 		page := share.Page{Runs: runs()[request.Query.After:]}
-		if len(page.Runs) > h.PageSize {
-			page = share.Page{Runs: page.Runs[:h.PageSize], Next: request.Query.After + int64(h.PageSize)}
+		if len(page.Runs) > 1 {
+			page = share.Page{Runs: page.Runs[:1], Next: request.Query.After + 1}
 		}
 		return api.Reply{Runs: &page}, nil
 	})
