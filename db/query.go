@@ -2,6 +2,7 @@ package db
 
 import (
 	"context"
+	"database/sql"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -37,14 +38,31 @@ func (d *DB) Runs(ctx context.Context, query share.Query, visible Visibility) (s
 	where := selection(query, visible)
 	statement := fmt.Sprintf(`SELECT id, brief, %s FROM runs WHERE %s ORDER BY id LIMIT %d`,
 		detail, strings.Join(where.terms, " AND "), size)
-	runs, last, err := d.readRuns(ctx, statement, where.args, size)
+	page, count := share.Page{Runs: []share.Run{}}, 0
+	var brief, rest sql.RawBytes
+	err := d.each(ctx, statement, where.args, func(rows *sql.Rows) error {
+		count++
+		if err := rows.Scan(&page.Next, &brief, &rest); err != nil {
+			return err
+		}
+		if query.Brief && query.Packed {
+			if count == 1 { // runs are much of a size, and growing by steps would cost as much as reading them
+				page.Packed = make([]byte, 0, size*len(brief)*9/8)
+			}
+			page.Packed = append(page.Packed, brief...)
+			return nil
+		}
+		page.Runs = append(page.Runs, share.Run{})
+		return decode(brief, rest, &page.Runs[count-1])
+	})
 	if err != nil {
 		return share.Page{}, fmt.Errorf("read runs: %w", err)
 	}
-	if len(runs) < size {
-		last = 0
+	if count < size {
+		page.Next = 0
 	}
-	return share.Page{Runs: runs, Next: last}, nil
+	page.PackedBytes = len(page.Packed)
+	return page, nil
 }
 
 type conditions struct {

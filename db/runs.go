@@ -106,23 +106,17 @@ func putUsage(tx *sql.Tx, key share.Key, usage share.Usage) error {
 
 // OpenRuns returns the runs that have not ended, oldest first.
 func (d *DB) OpenRuns(ctx context.Context) ([]share.Run, error) {
-	runs, _, err := d.readRuns(ctx, `SELECT id, brief, detail FROM runs JOIN details ON run = id WHERE ended IS NULL ORDER BY id`, nil, 0)
-	if err != nil {
-		return nil, fmt.Errorf("read the running jobs: %w", explainDamage(err))
-	}
-	return runs, nil
-}
-
-// readRuns decodes the rows of a query for id, brief and detail. It also returns the last id.
-func (d *DB) readRuns(ctx context.Context, query string, args []any, expected int) (runs []share.Run, last int64, err error) {
-	runs = make([]share.Run, 0, expected)
-	err = d.each(ctx, query, args, func(rows *sql.Rows) error {
+	var runs []share.Run
+	err := d.each(ctx, `SELECT brief, detail FROM runs JOIN details ON run = id WHERE ended IS NULL ORDER BY id`, nil, func(rows *sql.Rows) error {
 		var brief, rest sql.RawBytes
-		if err := rows.Scan(&last, &brief, &rest); err != nil {
+		if err := rows.Scan(&brief, &rest); err != nil {
 			return err
 		}
 		runs = append(runs, share.Run{})
 		return decode(brief, rest, &runs[len(runs)-1])
 	})
-	return runs, last, err
+	if err != nil {
+		return nil, fmt.Errorf("read the running jobs: %w", explainDamage(err))
+	}
+	return runs, nil
 }

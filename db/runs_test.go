@@ -17,6 +17,8 @@ func jobIDs(t *testing.T, d *DB, query share.Query, visible Visibility) []uint32
 	for {
 		page, err := d.Runs(t.Context(), query, visible)
 		must(t, err)
+		page.Runs, err = briefCodec.UnmarshalAll(page.Packed, page.Runs)
+		must(t, err)
 		if len(page.Runs) > briefPage {
 			t.Fatalf("a page of %d runs", len(page.Runs))
 		}
@@ -155,7 +157,7 @@ func TestPagesCoverEveryRunOnce(t *testing.T) {
 	d := openNew(t)
 	const total = briefPage + fullPage
 	fill(t, d, 1, total)
-	for _, query := range []share.Query{{}, {Brief: true}, {Since: dbtest.Epoch}} {
+	for _, query := range []share.Query{{}, {Brief: true}, {Brief: true, Packed: true}, {Since: dbtest.Epoch}} {
 		ids := jobIDs(t, d, query, everyone)
 		if len(ids) != total || !slices.IsSorted(ids) || len(slices.Compact(ids)) != total {
 			t.Errorf("%+v gave %d runs, want %d in order", query, len(ids), total)

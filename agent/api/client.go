@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"path/filepath"
 )
@@ -38,5 +39,12 @@ func exchange(ctx context.Context, socket string, request Request, reply *Reply)
 	if err := json.NewEncoder(conn).Encode(request); err != nil {
 		return err
 	}
-	return json.NewDecoder(conn).Decode(reply)
+	decoder := json.NewDecoder(conn)
+	if err := decoder.Decode(reply); err != nil || reply.Runs == nil || reply.Runs.PackedBytes <= 0 {
+		return err
+	}
+	rest := make([]byte, len("\n")+reply.Runs.PackedBytes)
+	_, err = io.ReadFull(io.MultiReader(decoder.Buffered(), conn), rest)
+	reply.Runs.Packed = rest[len("\n"):]
+	return err
 }

@@ -99,8 +99,8 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 	_ = conn.SetWriteDeadline(time.Now().Add(transferTimeout))
 	if request.Records {
 		_, _ = conn.Write(reply.Records()) // the caller may have gone
-	} else {
-		_ = json.NewEncoder(conn).Encode(reply)
+	} else if json.NewEncoder(conn).Encode(reply) == nil && reply.Runs != nil {
+		_, _ = conn.Write(reply.Runs.Packed)
 	}
 }
 

@@ -14,6 +14,8 @@ type Query struct {
 
 	// Brief leaves out timelines, histograms, notes, commands and reasons, for queries over many runs.
 	Brief bool `json:"brief,omitempty"`
+	// Packed lets the agent send brief runs as it stores them, which costs far less than JSON.
+	Packed bool `json:"packed,omitempty"`
 	// After is the Next of the previous page.
 	After int64 `json:"after,omitempty"`
 }
@@ -22,4 +24,8 @@ type Query struct {
 type Page struct {
 	Runs []Run `json:"runs"`
 	Next int64 `json:"next,omitempty"` // 0 on the last page
+
+	// Packed holds the runs instead, end to end in the form of db/packed. It follows the reply's line of JSON.
+	Packed      []byte `json:"-"`
+	PackedBytes int    `json:"packed_bytes,omitempty"`
 }

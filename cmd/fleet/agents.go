@@ -7,12 +7,14 @@ import (
 	"io/fs"
 	"path/filepath"
 	"strings"
+	"sync"
 	"time"
 
 	"cotenant/agent/api"
 	"cotenant/agent/config/site"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
+	"cotenant/db/packed"
 )
 
 const callTimeout = 10 * time.Second
@@ -99,20 +101,31 @@ func (s *Source) warnOf(failures []error) {
 	}
 }
 
+var runCodec = sync.OnceValue(packed.For[share.Run])
+
 // eachRun reads an agent's runs a page at a time.
 func (a agent) eachRun(ctx context.Context, query share.Query, visit func(share.Run)) error {
-	for {
-		reply, err := call(ctx, a.socket, api.Request{Op: api.Runs, Query: query})
-		if err != nil {
-			return fmt.Errorf("the agent of %s: %w", a.status.Node, err)
+	produce := func(send func(func() ([]share.Run, error))) error {
+		for {
+			reply, err := call(ctx, a.socket, api.Request{Op: api.Runs, Query: query})
+			if err != nil {
+				return err
+			}
+			page := orZero(reply.Runs)
+			send(func() ([]share.Run, error) { return runCodec().UnmarshalAll(page.Packed, page.Runs) })
+			if page.Next == 0 || page.Next == query.After {
+				return nil
+			}
+			query.After = page.Next
 		}
-		page := orZero(reply.Runs)
-		for _, run := range page.Runs {
+	}
+	err := inParallel(produce, func(runs []share.Run) {
+		for _, run := range runs {
 			visit(run)
 		}
-		if page.Next == 0 || page.Next == query.After {
-			return nil
-		}
-		query.After = page.Next
+	})
+	if err != nil {
+		return fmt.Errorf("the agent of %s: %w", a.status.Node, err)
 	}
+	return nil
 }

@@ -3,8 +3,6 @@ package fleet
 import (
 	"context"
 	"fmt"
-	"runtime"
-	"sync"
 
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
@@ -28,51 +26,45 @@ type batch struct {
 	runs         [batchSize][]share.Run
 	badRows      []string
 	badSummaries []string
-	decoded      sync.WaitGroup
 }
 
 // decode calls use for each record that read finds, with the runs of which there is a summary.
 // Summaries are most of the work of a long report, so they are decoded on all cores.
 func (s *Source) decode(ctx context.Context, name string, detail bool, use recordUser, read recordReader) error {
-	batches := make(chan *batch, min(2*runtime.GOMAXPROCS(0), 16))
-	var readErr error
-	go func() {
-		defer close(batches)
+	produce := func(send func(func() (*batch, error))) error {
 		next := &batch{}
-		send := func() {
+		flush := func() {
 			full := next
-			full.decoded.Go(func() { full.decode(detail) })
-			batches <- full
+			send(func() (*batch, error) { return full.decode(detail), nil })
 			next = &batch{records: make([]slurm.Record, 0, batchSize)}
 		}
+		defer flush()
 		dump := slurm.Dump{CommentField: s.CommentField, BadRow: func(line int, err error) {
 			if next.badRows = append(next.badRows, fmt.Sprintf("%s, line %d: %v", name, line, err)); len(next.badRows) == batchSize {
-				send()
+				flush()
 			}
 		}}
-		readErr = read(dump, func(record slurm.Record) error {
+		return read(dump, func(record slurm.Record) error {
 			if next.records = append(next.records, record); len(next.records) < batchSize {
 				return nil
 			}
-			send()
+			flush()
 			return ctx.Err()
 		})
-		send()
-	}()
+	}
 	badSummaries, sorter := 0, newSorter(use, s.Dump != nil)
-	for b := range batches {
-		b.decoded.Wait()
+	err := inParallel(produce, func(b *batch) {
 		s.name(b.badRows, &s.BadRows)
 		s.name(b.badSummaries, &badSummaries)
 		for i := range b.records {
 			sorter.add(&b.records[i], b.runs[i])
 		}
-	}
+	})
 	sorter.flush()
 	if badSummaries > maxNamed {
 		s.warn(fmt.Sprintf("%d summaries could not be read in all", badSummaries))
 	}
-	return readErr
+	return err
 }
 
 func (s *Source) name(complaints []string, count *int) {
@@ -83,7 +75,7 @@ func (s *Source) name(complaints []string, count *int) {
 	}
 }
 
-func (b *batch) decode(detail bool) {
+func (b *batch) decode(detail bool) *batch {
 	read := summary.DecodeBrief
 	if detail {
 		read = summary.Decode
@@ -96,4 +88,5 @@ func (b *batch) decode(detail bool) {
 		}
 		b.runs[i] = runs
 	}
+	return b
 }

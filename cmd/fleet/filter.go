@@ -109,7 +109,7 @@ func (f Filter) matches(job Job) bool {
 }
 
 func (f Filter) agentQuery() share.Query {
-	query := share.Query{Users: f.Users, Accounts: f.Accounts, Since: f.Since, Until: f.Until, Brief: !f.Detail}
+	query := share.Query{Users: f.Users, Accounts: f.Accounts, Since: f.Since, Until: f.Until, Brief: !f.Detail, Packed: true}
 	for _, id := range f.IDs {
 		if id.Plain() {
 			query.JobIDs = append(query.JobIDs, id.Number)

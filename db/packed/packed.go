@@ -41,6 +41,23 @@ func (c Codec[T]) Unmarshal(data []byte, value *T) error {
 	return err
 }
 
+// UnmarshalAll appends the structs that lie end to end in data. Each has its own copy of its bytes.
+func (c Codec[T]) UnmarshalAll(data []byte, values []T) ([]T, error) {
+	for len(data) > 0 {
+		size, head := binary.Uvarint(data)
+		if head <= 0 || size > uint64(len(data)-head) {
+			return nil, errDamaged
+		}
+		var zero T
+		values = append(values, zero)
+		if err := c.Unmarshal(data[:head+int(size)], &values[len(values)-1]); err != nil {
+			return nil, err
+		}
+		data = data[head+int(size):]
+	}
+	return values, nil
+}
+
 // coder writes and reads one type. get returns the input that is left.
 type coder struct {
 	sized bool // a length and bytes, not a varint

@@ -3,6 +3,7 @@ package packed
 import (
 	"encoding/hex"
 	"math"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -85,6 +86,9 @@ func TestCutRecordIsAnError(t *testing.T) {
 	for length := range data {
 		if codec.Unmarshal(data[:length], new(share.Run)) == nil {
 			t.Fatalf("%d of %d bytes were read without an error", length, len(data))
+		}
+		if runs, err := codec.UnmarshalAll(slices.Concat(data, data[:length]), nil); (err == nil) != (length == 0) || err == nil && len(runs) != 1 {
+			t.Fatalf("a run and %d bytes were read as %d runs, %v", length, len(runs), err)
 		}
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"cotenant/agent/api"
 	"cotenant/agent/config/site"
 	"cotenant/agent/share"
+	"cotenant/db/packed"
 )
 
 // Host is a folder with scripted agents and Slurm commands, which COTENANT_CONFIG points to.
@@ -62,7 +63,8 @@ func (h *Host) Serve(node string, handle api.Handler) {
 	go api.Serve(h.t.Context(), listener, handle)
 }
 
-// Agent serves a status, and whatever runs returns: one to a page, so that tests turn pages.
+// Agent serves a status, and whatever runs returns: one to a page, so that tests turn pages. It packs
+// every second page, as an older agent packs none.
 func (h *Host) Agent(status share.Status, runs func() []share.Run) {
 	h.Serve(status.Node, func(_ context.Context, _ api.Caller, request api.Request) (api.Reply, error) {
 		if request.Op == api.Status {
@@ -72,7 +74,12 @@ func (h *Host) Agent(status share.Status, runs func() []share.Run) {
 		if len(page.Runs) > 1 {
 			page = share.Page{Runs: page.Runs[:1], Next: request.Query.After + 1}
 		}
-		return api.Reply{Runs: &page}, nil
+		var err error
+		if request.Query.Brief && request.Query.Packed && request.Query.After%2 == 1 {
+			page.Packed, err = packed.For[share.Run]().Marshal(&page.Runs[0])
+			page.Runs, page.PackedBytes = nil, len(page.Packed)
+		}
+		return api.Reply{Runs: &page}, err
 	})
 }
 
