@@ -35,18 +35,32 @@ func (n *Node) watchGrowth(ctx context.Context, t *tenant, o *observation) {
 		return
 	}
 	t.observer.warnedOfSize = true
+	n.background.Go(func() { n.warnOfGrowth(ctx, t, deadline, forecast.PeakBytes) })
+}
+
+// warnOfGrowth first checks the deadline that the forecast assumed. An admin may have moved it, and
+// an agent that was restarted does not know it.
+func (n *Node) warnOfGrowth(ctx context.Context, t *tenant, deadline time.Time, peak uint64) {
+	defer n.jobLocks.lock(t.id)()
+	if n.tenant(t.id) != t {
+		return
+	}
+	job, err := n.Slurm.Job(ctx, t.id, n.Name)
+	if err == nil && !job.Deadline.Equal(deadline) {
+		n.mu.Lock()
+		t.deadline = job.Deadline
+		n.mu.Unlock()
+		t.sampling.Lock()
+		t.observer.warnedOfSize = false // so the next sample forecasts again
+		t.sampling.Unlock()
+		return
+	}
 	n.note(t, share.NoteGrowth, "the job's GPU memory is growing towards an estimated %s, past its limit of %s.",
-		share.FormatSize(forecast.PeakBytes), share.FormatSize(*first.MemoryLimit))
-	n.background.Go(func() {
-		defer n.jobLocks.lock(t.id)()
-		if n.tenant(t.id) != t || n.grow(ctx, t, forecast.PeakBytes) {
-			return
-		}
+		share.FormatSize(peak), share.FormatSize(*n.snapshot(t).Allocations[0].MemoryLimit))
+	if !n.grow(ctx, t, peak) && err == nil {
 		// The job's output hears from us only at its end, which may be too late.
-		if job, err := n.Slurm.Job(ctx, t.id, n.Name); err == nil {
-			_ = n.Slurm.Update(ctx, job.DisplayID, job.Remark("GPU memory is forecast to outgrow the share"))
-		}
-	})
+		_ = n.Slurm.Update(ctx, job.DisplayID, job.Remark("GPU memory is forecast to outgrow the share"))
+	}
 }
 
 // growAfterFailure restarts a job whose script failed after running out of GPU memory. A refusal

@@ -311,6 +311,18 @@ func TestGrowth(t *testing.T) {
 	}
 }
 
+// At 30M a step the share fills after 80 s, which the forecast sees from 35 s on.
+func TestGrowthHeedsTheTimeLimitAfterARestart(t *testing.T) {
+	r := start(t, set("memory.growth_warm_up=1s"))
+	const creep = `timeout 45 gpuload touch=%s $(seq 180 | sed 's/.*/alloc=%s idle=250ms/') wait=never >/dev/null; true`
+	endsInTime := r.submit("--gres=shard:1 --time=1", fmt.Sprintf(creep, "a", "30M"))
+	overflows := r.submit("--gres=shard:1 --time=10", fmt.Sprintf(creep, "b", "80M"))
+	r.awaitFiles("a", "b")
+	r.restartAgents()
+	r.want(r.finish(overflows, "COMPLETED"), "growing towards")
+	r.wantNot(r.finish(endsInTime, "COMPLETED"), "growing towards")
+}
+
 func TestGrowthStaysWithinTheQOS(t *testing.T) {
 	r := start(t, func(o *cluster.Options) { o.Accounting = true }, slurmConf("AccountingStorageEnforce=associations,limits,qos"))
 	user := r.as(alice)
