@@ -31,6 +31,8 @@ var mpsChecks = []check{
 		"Where the driver has a multi-user server, another user can be its client but cannot change its limits."},
 	{"mps.partitions", mpsControl | soleUse, checkPartitions,
 		"Nothing yet. Static SM partitions would be of use if one can be added while clients run."},
+	{"mps.namespaces", mpsControl | soleUse, checkNamespaces,
+		"An MPS v3 namespace holds a client to its memory limit. It would cap a whole job if its clients share that limit."},
 }
 
 // halfLimits are for a job with half a GPU's threads and 1 GiB, set as the agent sets them.

@@ -102,7 +102,7 @@ func TestQuickRunPassesAndDisturbsNothing(t *testing.T) {
 	if o.exit != 0 || !o.OK() || o.Driver.Figures != selftest.Emulated {
 		t.Fatalf("exit status %d, figures %s:\n%s", o.exit, o.Driver.Figures, o.text)
 	}
-	maySkip := []string{"faults.", "torch.", "mig.", "mps.partitions"}
+	maySkip := []string{"faults.", "torch.", "mig.", "mps.partitions", "mps.namespaces"}
 	if os.Geteuid() != 0 {
 		maySkip = append(maySkip, "mps.multi-user")
 	}
@@ -218,6 +218,25 @@ func TestMisbehavingMPSFails(t *testing.T) {
 	}
 }
 
+func TestNamespacesOverAStandIn(t *testing.T) {
+	t.Parallel()
+	standIn, err := filepath.Abs("testdata/control-v3")
+	check(t, err)
+	machine := emutest.New(t, emu.Spec{})
+	for _, c := range []struct {
+		command string
+		status  selftest.Status
+		words   string
+	}{
+		{standIn, selftest.Observed, "for each client"},
+		{"env LIMIT_IN_FORCE=9G " + standIn, selftest.Failed, "in a namespace of 4096"},
+		{"nvidia-cuda-mps-control", selftest.Skipped, "driver 615"},
+	} {
+		control := write(t, filepath.Join(t.TempDir(), "control"), "#!/bin/sh\nexec "+c.command+` "$@"`)
+		run(t, machine, "--only", "mps.namespaces", "--config", configFile(t, "mps: {control: "+control+"}")).want(t, "mps.namespaces", c.status, c.words)
+	}
+}
+
 func TestInterposerThatDoesNothingFails(t *testing.T) {
 	t.Parallel()
 	products := t.TempDir()
@@ -260,7 +279,7 @@ func TestPyTorchChecksOverAStandIn(t *testing.T) {
 	if _, err := exec.LookPath("python3"); err != nil {
 		t.Skip("no python3")
 	}
-	standIn, err := filepath.Abs("testdata")
+	standIn, err := filepath.Abs("testdata/stand-in")
 	check(t, err)
 	python := write(t, filepath.Join(t.TempDir(), "python"), "#!/bin/sh\nPYTHONPATH='"+standIn+"' exec python3 -B \"$@\"\n")
 	machine := emutest.New(t, emu.Spec{})
@@ -271,4 +290,20 @@ func TestPyTorchChecksOverAStandIn(t *testing.T) {
 	o.want(t, "torch.cost", selftest.Observed, "added")
 	o.want(t, "torch.shares", selftest.Observed, "speed with a quarter")
 	run(t, machine, "--only", "torch.cap", "--python", "false").want(t, "torch.cap", selftest.Skipped, "no PyTorch")
+}
+
+// Graphs need a GPU. The rest of the script can meet a real PyTorch, as can the interposer's dlsym.
+func TestWorkloadOnARealPyTorch(t *testing.T) {
+	t.Parallel()
+	if exec.Command("python3", "-c", "import torch").Run() != nil {
+		t.Skip("the python3 on PATH has no PyTorch")
+	}
+	for _, phase := range []string{"version", "hold", "fill", "launches", "load"} {
+		command := exec.Command("python3", "testdata/without_a_gpu.py", "workload.py", phase)
+		command.Env = append(os.Environ(), "LD_PRELOAD="+emutest.Product(t, "libcotenant_interposer.so"))
+		command.Stdin = strings.NewReader("1000000\n")
+		if output, err := command.CombinedOutput(); err != nil || !strings.Contains(string(output), `{"phase": "`+phase) {
+			t.Errorf("%s: %v\n%s", phase, err, output)
+		}
+	}
 }

@@ -21,7 +21,8 @@ def matrix():
 
 def version():
     if not torch.cuda.is_available():
-        sys.exit(f"PyTorch {torch.__version__} finds no GPU")
+        problem = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+        sys.exit(f"PyTorch {torch.__version__} {problem}")
     say("version", version=str(torch.__version__))
 
 
