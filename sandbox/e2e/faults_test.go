@@ -261,10 +261,14 @@ func TestAGPUFallsOffTheBus(t *testing.T) {
 	r.sh("scontrol update NodeName=%s State=RESUME", r.NodeNames[0])
 }
 
-// A step that has made its socket, and does not listen yet, looks dead to `slurmd -G`.
 func TestAStartingAgentSparesAStartingJob(t *testing.T) {
 	r := start(t)
-	node := r.NodeNames[0]
+	r.wantAStartingJobSpared(r.restartAgents)
+}
+
+// A step that has made its socket, and does not listen yet, looks dead to `slurmd -G`.
+func (r *rig) wantAStartingJobSpared(restartAgent func()) {
+	t, node := r.t, r.NodeNames[0]
 	must(t, r.Kill("slurmd-"+node)) // it would clear the step away itself
 	const batchStep = 0xfffffffb
 	socket, err := syscall.Socket(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
@@ -274,7 +278,7 @@ func TestAStartingAgentSparesAStartingJob(t *testing.T) {
 	script := r.Path("spool", node, "job00099", "slurm_script")
 	r.sh("install -D /dev/null %s", script)
 
-	r.restartAgents()
+	restartAgent()
 	if _, err := os.Stat(script); err != nil {
 		t.Errorf("the job's script is gone: %v", err)
 	}

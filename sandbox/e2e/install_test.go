@@ -57,8 +57,7 @@ func (r *rig) restartSlurm() {
 // startInstalledAgent leaves root only the capabilities that the systemd unit does.
 func (r *rig) startInstalledAgent(prefix string) {
 	r.t.Helper()
-	node := r.NodeNames[0]
-	command := []string{prefix + "/sbin/cotenantd", "--node=" + node}
+	command := []string{prefix + "/sbin/cotenantd"}
 	if os.Geteuid() == 0 {
 		unit, err := os.ReadFile(prefix + "/lib/systemd/system/cotenantd.service")
 		must(r.t, err)
@@ -68,9 +67,19 @@ func (r *rig) startInstalledAgent(prefix string) {
 		}
 		command = append([]string{"setpriv", kept}, command...)
 	}
-	env := []string{"LD_LIBRARY_PATH=" + r.machine().LibDir(), "PATH=" + r.machine().BinDir() + ":" + os.Getenv("PATH")}
-	must(r.t, r.Spawn(cluster.AgentName(node), env, command[0], command[1:]...))
-	must(r.t, r.Await(r.t.Context(), cluster.AgentName(node), func() bool {
+	r.startAgentWith(command...)
+}
+
+// driverPaths let a program find the first node's emulated driver.
+func (r *rig) driverPaths() []string {
+	return []string{"LD_LIBRARY_PATH=" + r.machine().LibDir(), "PATH=" + r.machine().BinDir() + ":" + os.Getenv("PATH")}
+}
+
+func (r *rig) startAgentWith(command ...string) {
+	r.t.Helper()
+	name := cluster.AgentName(r.NodeNames[0])
+	must(r.t, r.Spawn(name, r.driverPaths(), command[0], command[1:]...))
+	must(r.t, r.Await(r.t.Context(), name, func() bool {
 		_, err := r.try("cotenant status && cotenant filter-table --output ../etc/gpus.lua")
 		return err == nil
 	}))

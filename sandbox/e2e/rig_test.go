@@ -40,6 +40,12 @@ type rig struct {
 func start(t *testing.T, changes ...func(*cluster.Options)) *rig {
 	t.Helper()
 	t.Parallel()
+	return startAlone(t, changes...)
+}
+
+// startAlone is for a test that no other may run beside.
+func startAlone(t *testing.T, changes ...func(*cluster.Options)) *rig {
+	t.Helper()
 	options := cluster.Defaults()
 	options.CPUs, options.Products = 16, filepath.Dir(emutest.Product(t, "cotenantd"))
 	for _, change := range changes {

@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"cotenant/agent/share"
@@ -40,6 +41,35 @@ func TestApptainer(t *testing.T) {
 	r.awaitNote(clean, "without cotenant's interposer")
 	r.touch("done")
 	r.want(r.finish(clean, "COMPLETED"), "cotenant: a process used the GPU")
+}
+
+// onConfiglessNode runs its arguments where Slurm has no files, and /run is the folder "run" beside it.
+const onConfiglessNode = `#!/usr/bin/env -S unshare --mount sh -e
+for dir in /etc/slurm /etc/cotenant; do [ ! -d $dir ] || mount -t tmpfs none $dir; done
+[ ! -d /run/dbus ] || mount --bind /run/dbus ${0%/*}/run/dbus
+mount --rbind ${0%/*}/run /run
+exec env -u SLURM_CONF COTENANT_CONFIG=$COTENANT_SANDBOX/etc/cotenant.yaml "$@"
+`
+
+func TestAConfiglessNode(t *testing.T) {
+	r := start(t, mixedNode, slurmConf("SlurmctldParameters=enable_configless")).as(0)
+	if _, err := r.try("unshare -m true"); err != nil {
+		t.Skip("cannot make a mount namespace here")
+	}
+	node, there := r.NodeNames[0], r.work+"/there"
+	r.sh("cat >there <<'END'\n%sEND\nchmod +x there", onConfiglessNode)
+	r.sh("mkdir -p run/{dbus,munge} && ln -s %s run/munge/munge.socket.2 && ln -s %s run/cotenant", r.MungeSocket(), r.RunDir(node))
+	must(t, r.KillAgents())
+	must(t, r.Signal("slurmd-"+node, syscall.SIGTERM))
+
+	server := "--conf-server=127.0.0.1:" + r.sh("sed -n s/^SlurmctldPort=//p $SLURM_CONF")
+	must(t, r.Spawn("slurmd-"+node, []string{"COTENANT_NODE=" + node}, there, "slurmd", "-D", "-N", node, server))
+	r.awaitFiles("run/slurm/conf/gres.conf")
+	r.startAgentWith(there, r.Path("bin", "cotenantd"))
+	r.wantLimitsHold()
+	r.want(r.sh("./there cotenant doctor"), "/run/slurm/conf/slurm.conf", "ok   driver", "ok   agent")
+	r.refused("./there cotenant init", "this node is configless", "--inventory")
+	r.wantNothingLeft()
 }
 
 func TestAPrivateDevShm(t *testing.T) {

@@ -4,7 +4,7 @@ MATRIX_CELLS ?= $(MATRIX_SUITES:%=%-v1) $(MATRIX_SUITES:%=%-v2)
 MATRIX_TESTS ?= .
 MATRIX_PARALLEL ?= 2
 
-.PHONY: matrix matrix-programs
+.PHONY: matrix matrix-programs test-systemd
 matrix-programs: all
 	$(GO) test -c -o build/matrix/e2e.test ./sandbox/e2e
 
@@ -14,3 +14,7 @@ matrix: matrix-programs
 		sandbox/matrix/cell $$cell -test.run='$(value MATRIX_TESTS)' -test.parallel=$(MATRIX_PARALLEL) >build/matrix-$$cell.log || failed="$$failed $$cell"; \
 		grep -E '^(matrix:| *--- (FAIL|SKIP))' build/matrix-$$cell.log; \
 	done; [ -z "$$failed" ] || { echo "failed:$$failed" >&2; exit 1; }
+
+# The tests that need a machine of their own: the systemd units, and a clock that jumps.
+test-systemd:
+	@$(MAKE) --no-print-directory matrix MATRIX_CELLS=trixie-v2 MATRIX_TESTS='Systemd|ClockJumps'
