@@ -47,7 +47,7 @@ func open(ctx context.Context, path string) (*DB, error) {
 	}
 	source := (&url.URL{Scheme: "file", Path: path}).String() + "?_busy_timeout=10000&_foreign_keys=on"
 	d := &DB{}
-	if d.writer, err = sql.Open("sqlite3", source+"&_auto_vacuum=incremental&_journal_mode=WAL&_txlock=immediate"); err != nil {
+	if d.writer, err = sql.Open("sqlite3", source+"&_auto_vacuum=incremental&_journal_mode=WAL&_txlock=immediate&_stmt_cache_size=32"); err != nil {
 		return nil, err
 	}
 	if d.readers, err = sql.Open("sqlite3", source+"&_query_only=on"); err != nil {

@@ -3,12 +3,13 @@
 package cgroup
 
 import (
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
+	"syscall"
+
+	"cotenant/agent/proc"
 )
 
 // The files that list a cgroup's members.
@@ -36,26 +37,24 @@ func Find(membership, controller string) Place {
 }
 
 // List reads a cgroup's Procs or Threads.
-func List(dir, file string) []int {
-	text, _ := os.ReadFile(filepath.Join(dir, file))
-	var ids []int
-	for word := range strings.FieldsSeq(string(text)) {
-		if id, err := strconv.Atoi(word); err == nil {
-			ids = append(ids, id)
-		}
-	}
-	return ids
-}
+func List(dir, file string) []int { return proc.Numbers(dir + "/" + file) }
 
 // Tree lists a cgroup and those below it, parents first.
 func Tree(dir string) []string {
-	var dirs []string
-	_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && entry.IsDir() {
-			dirs = append(dirs, path)
-		}
+	var info syscall.Stat_t
+	if syscall.Stat(dir, &info) != nil {
 		return nil
-	})
+	}
+	dirs := []string{dir}
+	if info.Nlink == 2 { // no folder links back to it, which is far cheaper to learn than its files
+		return dirs
+	}
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			dirs = append(dirs, Tree(filepath.Join(dir, entry.Name()))...)
+		}
+	}
 	return dirs
 }
 

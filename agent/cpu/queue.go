@@ -3,7 +3,7 @@ package cpu
 import (
 	"time"
 
-	"github.com/prometheus/procfs"
+	"cotenant/agent/proc"
 )
 
 // QueueMeter measures how long a job's threads wait for a CPU. That tells a job that is short of
@@ -17,11 +17,10 @@ func (m *QueueMeter) Read(pids []int) (time.Duration, bool) {
 	waited := map[int]uint64{}
 	var total uint64
 	for _, pid := range pids {
-		threads, _ := procfs.AllThreads(pid) // none if it has gone
-		for _, thread := range threads {
-			if stat, err := thread.Schedstat(); err == nil {
-				waited[thread.PID] = stat.WaitingNanoseconds
-				total += stat.WaitingNanoseconds - min(m.waited[thread.PID], stat.WaitingNanoseconds)
+		for _, thread := range proc.Threads(pid) {
+			if soFar, counted := proc.Waited(pid, thread); counted {
+				waited[thread] = soFar
+				total += soFar - min(m.waited[thread], soFar)
 			}
 		}
 	}

@@ -14,7 +14,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
+	"syscall"
 	"time"
 
 	"cotenant/agent/share"
@@ -108,6 +110,26 @@ func (d Dir) Steps() []Step {
 		}
 	}
 	return steps
+}
+
+// StepList is Steps for a caller that asks at every sample. The zero value is ready.
+type StepList struct {
+	steps   []Step
+	changed syscall.Timespec
+	settled bool
+}
+
+// Read lists the steps again only if the folder has changed. After a change it does so twice, since
+// a note is filled after it is made, and the folder's time is too coarse to tell two changes apart.
+func (l *StepList) Read(d Dir) []Step {
+	var info syscall.Stat_t
+	_ = syscall.Stat(d.steps(), &info) // a folder that has gone has no steps
+	same := info.Mtim == l.changed
+	if !same || !l.settled {
+		l.steps, l.changed = d.Steps(), info.Mtim
+		l.settled = same && !slices.ContainsFunc(l.steps, func(step Step) bool { return step.Cgroups == "" })
+	}
+	return l.steps
 }
 
 // Ending is the end of a run that the agent has not heard of.

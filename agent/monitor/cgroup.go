@@ -3,12 +3,11 @@
 package monitor
 
 import (
-	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
+
+	"cotenant/agent/cgroup"
 )
 
 // Cgroup is the place of a step in the cgroup tree, relative to the tree's mount.
@@ -25,35 +24,13 @@ func (c Cgroup) Job() string { return filepath.Dir(c.Step) }
 func FindCgroup(text string) (Cgroup, bool) {
 	// On v1 the freezer comes first, since it is the one that Slurm tracks processes by.
 	for _, controller := range []string{"freezer", "cpuset", "memory", "devices", ""} {
-		for line := range strings.Lines(text) {
-			parts := strings.SplitN(strings.TrimSpace(line), ":", 3)
-			if len(parts) != 3 || !slices.Contains(strings.Split(parts[1], ","), controller) {
-				continue
-			}
-			folders := strings.Split(parts[2], "/")
-			for i, folder := range slices.Backward(folders) {
-				if strings.HasPrefix(folder, "step_") {
-					return Cgroup{Step: filepath.Join(parts[1], filepath.Join(folders[:i+1]...)), V2: controller == ""}, true
-				}
+		place := cgroup.Find(text, controller)
+		folders := strings.Split(place.Path, "/")
+		for i, folder := range slices.Backward(folders) {
+			if strings.HasPrefix(folder, "step_") {
+				return Cgroup{Step: filepath.Join(place.Hierarchy, filepath.Join(folders[:i+1]...)), V2: controller == ""}, true
 			}
 		}
 	}
 	return Cgroup{}, false
-}
-
-// members lists the processes in a cgroup and below it.
-func members(dir string) []int {
-	var pids []int
-	_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, _ error) error {
-		if entry != nil && entry.Name() == "cgroup.procs" {
-			text, _ := os.ReadFile(path)
-			for word := range strings.FieldsSeq(string(text)) {
-				if pid, err := strconv.Atoi(word); err == nil {
-					pids = append(pids, pid)
-				}
-			}
-		}
-		return nil
-	})
-	return pids
 }

@@ -1,5 +1,7 @@
 package monitor
 
+import "cotenant/agent/share"
+
 // EnergyMeter divides one GPU's energy among its jobs. The GPU has a single counter, so each
 // part is an estimate; the parts and the idle remainder always sum to the counter's growth.
 type EnergyMeter struct {
@@ -34,13 +36,6 @@ func (m *EnergyMeter) Divide(counter, watts *float64, seconds float64, used []fl
 	} else if *watts > 0 && (m.idleWatts == 0 || *watts < m.idleWatts) {
 		m.idleWatts = *watts
 	}
-	m.Total, m.Idle = plus(m.Total, *watts*seconds), plus(m.Idle, idle*seconds)
+	m.Total, m.Idle = share.Plus(m.Total, *watts*seconds), share.Plus(m.Idle, idle*seconds)
 	return parts
-}
-
-func plus(total *float64, more float64) *float64 {
-	if total != nil {
-		more += *total
-	}
-	return &more
 }

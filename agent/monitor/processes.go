@@ -6,27 +6,45 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prometheus/procfs"
 	"github.com/shirou/gopsutil/v3/process"
 
+	"cotenant/agent/cgroup"
 	"cotenant/agent/jobdir"
+	"cotenant/agent/proc"
 )
 
 // CgroupRoot is where the cgroup tree is mounted.
 const CgroupRoot = "/sys/fs/cgroup"
 
-const ticksPerSecond = 100 // USER_HZ, fixed on Linux
-
 // Census finds steps' processes. It serves for one moment: make a new one each time.
 type Census struct {
+	Stats *proc.Reader // may be nil
+
 	children map[int][]int // read only if some step has no cgroup
 }
 
 // Members lists a step's processes, without its slurmstepd.
-func (c *Census) Members(step jobdir.Step) []int {
-	if cgroup, ok := FindCgroup(step.Cgroups); ok {
-		pids := members(filepath.Join(CgroupRoot, cgroup.Step))
-		return slices.DeleteFunc(pids, func(pid int) bool { return pid == step.Daemon })
+func (c *Census) Members(step jobdir.Step) []int { return c.members(locate(step)) }
+
+// located is a step with its cgroup worked out.
+type located struct {
+	jobdir.Step
+	dir, v2Job string // "" if there is none
+}
+
+func locate(step jobdir.Step) located {
+	at := located{Step: step}
+	if found, ok := FindCgroup(step.Cgroups); ok {
+		if at.dir = filepath.Join(CgroupRoot, found.Step); found.V2 {
+			at.v2Job = filepath.Join(CgroupRoot, found.Job())
+		}
+	}
+	return at
+}
+
+func (c *Census) members(step located) []int {
+	if step.dir != "" {
+		return slices.DeleteFunc(cgroup.Members(step.dir), func(pid int) bool { return pid == step.Daemon })
 	}
 	if c.children == nil {
 		c.children = readChildren()
@@ -43,10 +61,10 @@ const maxProcesses = 1 << 16
 
 func readChildren() map[int][]int {
 	children := map[int][]int{}
-	all, _ := procfs.AllProcs()
-	for _, proc := range all {
-		if stat, err := proc.Stat(); err == nil {
-			children[stat.PPID] = append(children[stat.PPID], proc.PID)
+	all, _ := process.Pids()
+	for _, pid := range all {
+		if stat, alive := proc.ReadStat(int(pid)); alive {
+			children[stat.Parent] = append(children[stat.Parent], int(pid))
 		}
 	}
 	return children
@@ -67,51 +85,48 @@ type Host struct {
 type HostMeter struct {
 	known bool
 	read  time.Time
-	cpu   map[int]float64 // seconds so far, by slurmstepd
+	steps []meteredStep
+}
+
+type meteredStep struct {
+	located
+	seconds float64 // of CPU so far
 }
 
 // Read measures the job's steps.
 func (m *HostMeter) Read(census *Census, steps []jobdir.Step, now time.Time) Host {
 	var host Host
-	cpu := map[int]float64{}
-	for _, step := range steps {
-		m.known = true
-		cpu[step.Daemon] = reapedSeconds(step.Daemon)
-		for _, pid := range census.Members(step) {
-			host.PIDs = append(host.PIDs, pid)
-			cpu[step.Daemon] += cpuSeconds(pid)
-			if memory, err := (&process.Process{Pid: int32(pid)}).MemoryInfo(); err == nil {
-				host.RSS += memory.RSS
-			}
+	metered := make([]meteredStep, len(steps))
+	for i, step := range steps {
+		earlier := m.recall(step)
+		// Reaped children are included, so that processes shorter than a sample still count.
+		daemon, _ := census.Stats.Stat(step.Daemon)
+		seconds := daemon.ReapedSeconds
+		for _, pid := range census.members(earlier.located) {
+			stat, _ := census.Stats.Stat(pid)
+			host.PIDs, host.RSS = append(host.PIDs, pid), host.RSS+stat.RSS
+			seconds += stat.Seconds + stat.ReapedSeconds
 		}
-		host.Cores += max(cpu[step.Daemon]-m.cpu[step.Daemon], 0) / now.Sub(m.read).Seconds()
-		if cgroup, ok := FindCgroup(step.Cgroups); ok && cgroup.V2 {
-			host.V2Cgroup = filepath.Join(CgroupRoot, cgroup.Job())
-		} else if !ok && strings.Contains(step.Cgroups, "slurmstepd.scope") {
+		host.Cores += max(seconds-earlier.seconds, 0) / now.Sub(m.read).Seconds()
+		if earlier.v2Job != "" {
+			host.V2Cgroup = earlier.v2Job
+		} else if earlier.dir == "" && strings.Contains(step.Cgroups, "slurmstepd.scope") {
 			host.UnknownLayout = true
 		}
+		metered[i], m.known = meteredStep{earlier.located, seconds}, true
 	}
-	m.cpu, m.read, host.Known = cpu, now, m.known
+	m.steps, m.read, host.Known = metered, now, m.known
 	return host
 }
 
-// cpuSeconds includes reaped children, so that processes shorter than a sample still count.
-func cpuSeconds(pid int) float64 {
-	stat := readStat(pid)
-	return float64(int(stat.UTime+stat.STime)+stat.CUTime+stat.CSTime) / ticksPerSecond
-}
-
-func reapedSeconds(pid int) float64 {
-	stat := readStat(pid)
-	return float64(stat.CUTime+stat.CSTime) / ticksPerSecond
-}
-
-// readStat gives zeros for a process that has gone.
-func readStat(pid int) procfs.ProcStat {
-	proc, err := procfs.NewProc(pid)
-	if err != nil {
-		return procfs.ProcStat{}
+// recall finds a step as it was last read. Its note may not have been complete then.
+func (m *HostMeter) recall(step jobdir.Step) meteredStep {
+	var earlier meteredStep
+	if at := slices.IndexFunc(m.steps, func(known meteredStep) bool { return known.Daemon == step.Daemon }); at >= 0 {
+		earlier = m.steps[at]
 	}
-	stat, _ := proc.Stat()
-	return stat
+	if earlier.Step != step {
+		earlier.located = locate(step)
+	}
+	return earlier
 }

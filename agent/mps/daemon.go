@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/prometheus/procfs"
+
+	"cotenant/agent/proc"
 )
 
 // maxPipeDir leaves room for the daemon's socket names within a Unix socket's 107 bytes.
@@ -44,12 +46,8 @@ func (d *Daemon) marker() string  { return "CUDA_MPS_PIPE_DIRECTORY=" + d.pipeDi
 // Alive tells cheaply whether the daemon that Start found is still there. A client that finds no
 // daemon runs outside MPS, with no limits and no error.
 func (d *Daemon) Alive() bool {
-	process, err := procfs.NewProc(d.process.pid)
-	if err != nil {
-		return false
-	}
-	stat, err := process.Stat()
-	return err == nil && stat.Starttime == d.process.started && stat.State != "Z"
+	stat, found := proc.ReadStat(d.process.pid)
+	return found && stat.Started == d.process.started && !stat.Zombie
 }
 
 // Start adopts the daemon that answers in Dir, or starts one.

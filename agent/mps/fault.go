@@ -25,6 +25,9 @@ func (d *Daemon) serverLog() string { return filepath.Join(d.logDir(), "server.l
 // NewFault reads what the server has logged since the last call. The log is the only sign that
 // every driver gives: 535 has no get_server_status.
 func (d *Daemon) NewFault() (Fault, bool) {
+	if info, err := os.Lstat(d.serverLog()); err != nil || info.Size() <= d.logOffset {
+		return Fault{}, false
+	}
 	// The user owns the log's folder, and may have put a link or a pipe there.
 	log, err := os.OpenFile(d.serverLog(), os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0)
 	if err != nil {

@@ -64,7 +64,7 @@ func (n *Node) watchCPU(t *tenant, o *observation) {
 	l := &n.lending
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if n.snapshot(t).End != nil || o.sample.CPUCores == nil {
+	if n.tenant(t.id) != t || o.sample.CPUCores == nil {
 		return
 	}
 	if l.jobs == nil {

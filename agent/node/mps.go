@@ -150,13 +150,24 @@ func (n *Node) checkServer(ctx context.Context, t *tenant) error {
 	return n.tend(ctx, s)
 }
 
-// tendSoon checks the job's server without making the caller wait.
-func (n *Node) tendSoon(ctx context.Context, t *tenant) {
-	if s := n.serverOf(t); s != nil && s.tending.CompareAndSwap(false, true) {
+// tendServers checks every server in use without making the caller wait.
+func (n *Node) tendServers(ctx context.Context) {
+	inUse := map[*mpsServer]bool{}
+	n.mu.Lock()
+	for _, t := range n.tenants {
+		inUse[t.server] = true
+	}
+	n.mu.Unlock()
+	for s := range inUse {
+		if s == nil || !s.tending.CompareAndSwap(false, true) {
+			continue
+		}
 		n.background.Go(func() {
 			defer s.tending.Store(false)
-			if err := n.checkServer(ctx, t); err != nil && ctx.Err() == nil {
-				t.log.WithError(err).Error("the MPS daemon cannot be restored")
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			if err := n.tend(ctx, s); err != nil && ctx.Err() == nil {
+				n.Log.WithField("gpu", s.daemon.GPU).WithError(err).Error("an MPS daemon cannot be restored")
 			}
 		})
 	}

@@ -8,8 +8,10 @@ import (
 	"time"
 
 	"cotenant/agent/growth"
+	"cotenant/agent/jobdir"
 	"cotenant/agent/meter"
 	"cotenant/agent/monitor"
+	"cotenant/agent/proc"
 	"cotenant/agent/share"
 )
 
@@ -23,6 +25,7 @@ const (
 // observer is what sampling remembers of a tenant.
 type observer struct {
 	sampled time.Time
+	steps   jobdir.StepList
 	host    monitor.HostMeter
 	reading *meter.Reading // the latest, if any
 	growth  growth.Tracker
@@ -47,11 +50,14 @@ type observation struct {
 
 func (n *Node) sampleLoop(ctx context.Context) {
 	read := map[*card]time.Time{}
+	var stats proc.Reader
+	defer stats.Close()
 	next := time.Now()
 	for ctx.Err() == nil {
 		if now := time.Now(); !now.Before(next) {
 			next = now.Add(n.settings().SampleInterval)
-			n.sample(ctx, now, read)
+			n.sample(ctx, now, &monitor.Census{Stats: &stats}, read)
+			stats.EndRound()
 		}
 		wait := time.Until(next)
 		for _, t := range n.allTenants() {
@@ -66,11 +72,10 @@ func (n *Node) sampleLoop(ctx context.Context) {
 }
 
 // sample takes one round. read holds when each GPU was last read.
-func (n *Node) sample(ctx context.Context, now time.Time, read map[*card]time.Time) {
-	var census monitor.Census
+func (n *Node) sample(ctx context.Context, now time.Time, census *monitor.Census, read map[*card]time.Time) {
 	observations := map[*tenant]*observation{}
 	for _, t := range n.allTenants() {
-		if o := n.observe(t, &census, now); o != nil {
+		if o := n.observe(t, census, now); o != nil {
 			observations[t] = o
 		}
 	}
@@ -88,12 +93,12 @@ func (n *Node) sample(ctx context.Context, now time.Time, read map[*card]time.Ti
 	samples := map[share.Key]share.Sample{}
 	for t, o := range observations {
 		samples[n.record(t, o)] = o.sample
-		n.tendSoon(ctx, t)
 		n.watchCPU(t, o)
 		n.watchMemory(ctx, t, o)
 		n.watchEscapes(ctx, t, o)
 		n.watchGrowth(ctx, t, o)
 	}
+	n.tendServers(ctx)
 	n.storeSamples(ctx, samples)
 }
 
@@ -115,7 +120,7 @@ func (n *Node) observe(t *tenant, census *monitor.Census, now time.Time) *observ
 	t.observer.sampled = now
 	o.claim.MPS = mode == share.MPS
 	if census != nil {
-		o.claim.Host = t.observer.host.Read(census, t.dir.Steps(), now)
+		o.claim.Host = t.observer.host.Read(census, t.observer.steps.Read(t.dir), now)
 		if o.claim.Known {
 			o.sample.CPUCores, o.sample.RSS = new(o.claim.Cores), new(float64(o.claim.RSS))
 		}
@@ -195,7 +200,7 @@ func (n *Node) sampleCard(ctx context.Context, c *card, seats []*seat, observati
 	for i, watts := range c.energy.Divide(reading.Joules, reading.Watts, seconds, used) {
 		if o := observations[seats[i].tenant]; o != nil {
 			// The GPU's interval is longer than the job's when the job is new.
-			o.sample.Watts = add(o.sample.Watts, watts*seconds/o.sample.Seconds)
+			o.sample.Watts = share.Plus(o.sample.Watts, watts*seconds/o.sample.Seconds)
 		}
 	}
 }
@@ -224,13 +229,6 @@ func reach(a share.Allocation) float64 {
 	return 1
 }
 
-func add(total *float64, more float64) *float64 {
-	if total != nil {
-		more += *total
-	}
-	return &more
-}
-
 // record completes an observation's sample, and adds it to the run.
 func (n *Node) record(t *tenant, o *observation) share.Key {
 	n.mu.Lock()
@@ -238,11 +236,11 @@ func (n *Node) record(t *tenant, o *observation) share.Key {
 	for i, use := range o.uses {
 		if use.Busy != nil {
 			busy := *use.Busy / float64(len(o.uses))
-			o.sample.GPUBusy, o.sample.GPUUsed = add(o.sample.GPUBusy, busy), add(o.sample.GPUUsed, busy*reach(t.run.Allocations[i]))
+			o.sample.GPUBusy, o.sample.GPUUsed = share.Plus(o.sample.GPUBusy, busy), share.Plus(o.sample.GPUUsed, busy*reach(t.run.Allocations[i]))
 			t.run.Usage.BusySource = cmp.Or(use.Source, t.run.Usage.BusySource)
 		}
 		if use.Memory != nil {
-			o.sample.GPUMemory = add(o.sample.GPUMemory, *use.Memory)
+			o.sample.GPUMemory = share.Plus(o.sample.GPUMemory, *use.Memory)
 		}
 		t.remember(use.Processes)
 	}

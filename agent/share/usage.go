@@ -93,11 +93,7 @@ func (u *Usage) Add(start time.Time, s Sample) {
 	u.CPUCores = u.CPUCores.with(s.CPUCores, s.Seconds)
 	u.RSS = u.RSS.with(s.RSS, s.Seconds)
 	if s.Watts != nil {
-		joules := *s.Watts * s.Seconds
-		if u.EnergyJoules != nil {
-			joules += *u.EnergyJoules
-		}
-		u.EnergyJoules = &joules
+		u.EnergyJoules = Plus(u.EnergyJoules, *s.Watts*s.Seconds)
 	}
 	if s.GPUBusy != nil && *s.GPUBusy < idleBelow {
 		u.IdleSeconds += s.Seconds
@@ -105,6 +101,14 @@ func (u *Usage) Add(start time.Time, s Sample) {
 		u.IdleSeconds = 0
 	}
 	u.Timeline.add(s.Time.Sub(start).Seconds()-s.Seconds/2, s)
+}
+
+// Plus adds to a total that may be unknown so far. The old total is left as it is, since copies share it.
+func Plus(total *float64, more float64) *float64 {
+	if total != nil {
+		more += *total
+	}
+	return &more
 }
 
 // Timeline is a sketch of a run in equal steps from its start.

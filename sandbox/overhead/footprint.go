@@ -1,9 +1,9 @@
 package main
 
 import (
+	"encoding/json"
 	"fmt"
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/prometheus/procfs"
@@ -83,7 +83,18 @@ func (b bench) watchAgent(mode share.Mode, perGPU int) error {
 
 // busyJobs counts the jobs whose latest sample shows GPU memory.
 func (s *sandbox) busyJobs() int {
-	count, _ := strconv.Atoi(s.sh(`cotenant status --json | grep -cE '"gpu_memory_bytes": ?[1-9]' || true`))
+	var status struct{ GPUs []share.GPUStatus }
+	if text := s.sh("cotenant status --json"); s.err == nil {
+		s.err = json.Unmarshal([]byte(text), &status)
+	}
+	count := 0
+	for _, gpu := range status.GPUs {
+		for _, job := range gpu.Jobs {
+			if job.Now != nil && job.Now.GPUMemory != nil && *job.Now.GPUMemory > 0 {
+				count++
+			}
+		}
+	}
 	return count
 }
 
