@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"syscall"
 
@@ -23,12 +24,17 @@ import (
 	"cotenant/agent/slurm"
 )
 
+const maxThreads = 4
+
 // Run serves the node until ctx ends. An empty name is this host's name in Slurm.
 func Run(ctx context.Context, configPath, name string, log *logrus.Logger) error {
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
 	defer signal.Stop(reload)
 	syscall.Umask(0o022) // jobs' users must be able to pass through our folders
+
+	// On a node of many cores, Go's default would spend more on idle threads and their caches than on the work.
+	runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), maxThreads))
 
 	cfg, err := config.Load(configPath)
 	if err != nil {

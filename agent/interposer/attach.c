@@ -52,6 +52,7 @@ static void terminate(int number)
 		uint64_t alive = 0, deadline = clock_ns() + ACKNOWLEDGE_WAIT;
 		dying = true;
 		atomic_compare_exchange_strong(&slot->dying, &alive, DYING);
+		ring_agent();
 		while (slot->dying != ACKNOWLEDGED && clock_ns() < deadline)
 			sleep_ns(2 * MILLISECOND);
 	}

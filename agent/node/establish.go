@@ -203,6 +203,11 @@ func (n *Node) openMeter(grant *share.Grant, t *tenant, cfg config.Config) error
 	if first.Mode == share.Timeslice {
 		n.schedule(t, page, run)
 	}
+	if first.Mode == share.MPS {
+		if _, err := n.dyingBell.Watch(page); err != nil {
+			t.log.Warn(err)
+		}
+	}
 	if earlier != nil {
 		return earlier.Close()
 	}

@@ -14,6 +14,7 @@ import (
 const (
 	lendingWindow = 400 * time.Millisecond
 	adviceWindow  = 2500 * time.Millisecond
+	settledWindow = 10 * time.Second // once the report has enough to go on
 )
 
 // cpuJob is what lending knows of a tenant. It is guarded by lending.mu.
@@ -26,8 +27,9 @@ type cpuJob struct {
 	share        bool           // it holds a share under our limits
 	earlier      *share.CPUNeed // what an earlier agent had learnt
 
-	queue  cpu.QueueMeter
-	window cpuWindow
+	queue   cpu.QueueMeter
+	window  cpuWindow
+	watched float64 // seconds
 
 	cpuset   string // Slurm's, once a step has shown it
 	barred   error  // why it neither lends nor borrows
@@ -76,6 +78,8 @@ func (n *Node) watchCPU(t *tenant, o *observation) {
 	j, lends, length := l.jobs[t], n.settings().CPU.Lend, adviceWindow
 	if lends {
 		length = lendingWindow
+	} else if j.watched > youngRun.Seconds() {
+		length = settledWindow
 	}
 	if j.learner == nil || !j.observe(o, length) {
 		return
@@ -96,6 +100,7 @@ func (n *Node) watchCPU(t *tenant, o *observation) {
 // observe tells whether the sample has completed a reading.
 func (j *cpuJob) observe(o *observation, length time.Duration) bool {
 	w := &j.window
+	j.watched += o.sample.Seconds
 	w.seconds += o.sample.Seconds
 	w.used += *o.sample.CPUCores * o.sample.Seconds
 	if busy := o.sample.GPUBusy; busy != nil {

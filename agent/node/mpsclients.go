@@ -3,7 +3,9 @@ package node
 import (
 	"context"
 	"slices"
+	"time"
 
+	"cotenant/agent/meter"
 	"cotenant/agent/monitor"
 	"cotenant/agent/mps"
 	"cotenant/agent/share"
@@ -56,6 +58,22 @@ func (n *Node) terminateClients(ctx context.Context, t *tenant, pids []int) {
 	}
 }
 
+// dyingRest spaces the searches for dying clients, however often jobs ring.
+const dyingRest = 100 * time.Millisecond
+
+// listenForDying lets a cancelled MPS client die at once. One that is not heard is found by the next sample.
+func (n *Node) listenForDying(ctx context.Context) {
+	var err error
+	n.dyingBell, err = meter.NewBell(dyingRest, func() {
+		for _, t := range n.allTenants() {
+			n.serveDying(ctx, t)
+		}
+	})
+	if err != nil {
+		n.Log.Warn(err)
+	}
+}
+
 // serveDying answers the processes that the interposer holds back from dying of a signal.
 func (n *Node) serveDying(ctx context.Context, t *tenant) {
 	n.mu.Lock()
@@ -68,11 +86,14 @@ func (n *Node) serveDying(ctx context.Context, t *tenant) {
 	if len(dying) == 0 || !t.dying.CompareAndSwap(false, true) {
 		return
 	}
-	n.background.Go(func() {
-		defer t.dying.Store(false)
+	go func() {
 		n.terminateClients(ctx, t, dying)
 		for _, pid := range dying {
 			page.Acknowledge(pid)
 		}
-	})
+		t.dying.Store(false)
+		if pause(ctx, dyingRest) {
+			n.serveDying(ctx, t) // those that rang meanwhile
+		}
+	}()
 }

@@ -19,6 +19,7 @@ import (
 	"cotenant/agent/cpu"
 	"cotenant/agent/gpu"
 	"cotenant/agent/history"
+	"cotenant/agent/meter"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 	"cotenant/db"
@@ -45,6 +46,7 @@ type Node struct {
 	confinement confinement
 	lending     lending
 	sizing      sizing
+	dyingBell   *meter.Bell
 	jobLocks    jobLocks
 	stepCalls   sync.Map // stepCall to chan stepAnswer
 	offerStale  signal
@@ -75,6 +77,7 @@ func New(ctx context.Context, cfg config.Config, parts Parts) (*Node, error) {
 	if err := n.findCards(ctx); err != nil {
 		return nil, err
 	}
+	n.listenForDying(ctx)
 	return n, n.resume(ctx)
 }
 

@@ -15,12 +15,8 @@ import (
 	"cotenant/agent/share"
 )
 
-const (
-	// A GPU with no job is read this often, for its idle power.
-	idleReadInterval = 10 * time.Second
-	// dyingPoll is how long a cancelled MPS client can wait for its turn to die.
-	dyingPoll = 100 * time.Millisecond
-)
+// A GPU with no job is read this often, for its idle power.
+const idleReadInterval = 10 * time.Second
 
 // observer is what sampling remembers of a tenant.
 type observer struct {
@@ -52,21 +48,11 @@ func (n *Node) sampleLoop(ctx context.Context) {
 	read := map[*card]time.Time{}
 	var stats proc.Reader
 	defer stats.Close()
-	next := time.Now()
-	for ctx.Err() == nil {
-		if now := time.Now(); !now.Before(next) {
-			next = now.Add(n.settings().SampleInterval)
-			n.sample(ctx, now, &monitor.Census{Stats: &stats}, read)
-			stats.EndRound()
-		}
-		wait := time.Until(next)
-		for _, t := range n.allTenants() {
-			if n.serverOf(t) != nil {
-				n.serveDying(ctx, t)
-				wait = min(wait, dyingPoll)
-			}
-		}
-		pause(ctx, wait)
+	for ok := true; ok; {
+		now := time.Now()
+		n.sample(ctx, now, &monitor.Census{Stats: &stats}, read)
+		stats.EndRound()
+		ok = pause(ctx, n.settings().SampleInterval-time.Since(now))
 	}
 	n.saveUsage(context.WithoutCancel(ctx), true)
 }
@@ -93,6 +79,7 @@ func (n *Node) sample(ctx context.Context, now time.Time, census *monitor.Census
 	samples := map[share.Key]share.Sample{}
 	for t, o := range observations {
 		samples[n.record(t, o)] = o.sample
+		n.serveDying(ctx, t)
 		n.watchCPU(t, o)
 		n.watchMemory(ctx, t, o)
 		n.watchEscapes(ctx, t, o)

@@ -53,8 +53,9 @@ type Scheduler struct {
 
 	mu       sync.Mutex
 	members  []*member
-	bell     *bell // while Run runs
+	bell     *meter.Bell // while Run runs
 	lastStep time.Time
+	tick     time.Duration // as the last step wanted
 }
 
 type member struct {
@@ -94,6 +95,9 @@ func (s *Scheduler) Add(id string, page *meter.Page, share, limit float64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.remove(id)
+	if len(s.members) == 0 {
+		s.lastStep = time.Now()
+	}
 	s.members = append(s.members, m)
 	s.watch(m)
 	s.nudge()
@@ -124,7 +128,7 @@ func (s *Scheduler) index(id string) int {
 
 func (s *Scheduler) remove(id string) {
 	if i := s.index(id); i >= 0 {
-		s.bell.forget(s.members[i].watch)
+		s.bell.Forget(s.members[i].watch)
 		s.members[i].free()
 		s.members = slices.Delete(s.members, i, i+1)
 	}
@@ -132,7 +136,7 @@ func (s *Scheduler) remove(id string) {
 
 func (s *Scheduler) watch(m *member) {
 	var err error
-	if m.watch, err = s.bell.watch(m.page.Path()); err != nil {
+	if m.watch, err = s.bell.Watch(m.page); err != nil {
 		s.warn(err)
 	}
 }
@@ -158,8 +162,12 @@ func (s *Scheduler) Run(ctx context.Context) {
 		case <-s.wake:
 		}
 		// Steps fall on a common grid, so that the schedulers of a node wake together.
+		s.mu.Lock()
 		tick := s.step()
-		timer.Reset(tick - time.Duration(time.Now().UnixNano())%tick)
+		s.mu.Unlock()
+		if tick > 0 {
+			timer.Reset(tick - time.Duration(time.Now().UnixNano())%tick)
+		}
 	}
 }
 
@@ -167,7 +175,7 @@ func (s *Scheduler) start() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var err error
-	if s.bell, err = newBell(s.nudge); err != nil {
+	if s.bell, err = meter.NewBell(leastStep, s.stepEarly); err != nil {
 		s.warn(err)
 	}
 	for _, m := range s.members {
@@ -178,17 +186,24 @@ func (s *Scheduler) start() {
 func (s *Scheduler) stop() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.bell.close()
+	s.bell.Close()
 	s.bell = nil
 	for _, m := range s.members {
 		m.free()
 	}
 }
 
-// step returns how soon the next one is needed.
-func (s *Scheduler) step() time.Duration {
+// stepEarly runs in the bell's goroutine, since waking another costs as much as a step.
+func (s *Scheduler) stepEarly() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if before := s.tick; s.bell != nil && s.step() < before {
+		s.nudge()
+	}
+}
+
+// step returns how soon the next one is needed, or 0 if not before a job comes. The caller holds s.mu.
+func (s *Scheduler) step() time.Duration {
 	now := time.Now()
 	elapsed := now.Sub(s.lastStep)
 	s.lastStep = now
@@ -210,6 +225,10 @@ func (s *Scheduler) step() time.Duration {
 			}
 		}
 	}
+	if len(jobs) == 0 {
+		tick = 0
+	}
+	s.tick = tick
 	return tick
 }
 

@@ -46,6 +46,7 @@ void process_remove(struct process *process);
 void process_fail(struct process *process, CUresult error);
 void process_fault(struct process *process);
 void process_reap(void);
+void process_reap_on(int minor); // only those that can see this GPU
 int process_slot(const struct process *process);
 int server_client_count(const struct process *server);
 CUresult context_open(struct process *process, int ordinal, struct context **opened);

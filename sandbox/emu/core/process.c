@@ -92,17 +92,29 @@ static bool has_work(const struct process *process)
 	return false;
 }
 
+static void reap_if_dead(int slot)
+{
+	struct process *process = &emu->processes[slot];
+	if (!process->pid || emu_slot_alive(slot))
+		return;
+	if (emu->faults.unsafe_kill && !process->exiting && has_work(process))
+		process_fault(process);
+	process_remove(process);
+}
+
 // process_reap removes the processes that died without saying so.
 void process_reap(void)
 {
-	for (int slot = 0; slot < emu->process_end; slot++) {
-		struct process *process = &emu->processes[slot];
-		if (!process->pid || emu_slot_alive(slot))
-			continue;
-		if (emu->faults.unsafe_kill && !process->exiting && has_work(process))
-			process_fault(process);
-		process_remove(process);
-	}
+	for (int slot = 0; slot < emu->process_end; slot++)
+		reap_if_dead(slot);
+}
+
+void process_reap_on(int minor)
+{
+	for (int slot = 0; slot < emu->process_end; slot++)
+		for (int i = 0; i < emu->processes[slot].device_count; i++)
+			if (emu->processes[slot].holdings[i].device.minor == minor)
+				reap_if_dead(slot);
 }
 
 bool context_on(const struct context *context, struct device device)

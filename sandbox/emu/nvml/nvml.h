@@ -43,9 +43,12 @@ typedef enum { NVML_RESULTS(AS_CONSTANT) } result;
 	REQUIRE(valid, NVML_INVALID_ARGUMENT)
 
 #define ENTER_DEVICE(handle, valid) \
-	ENTER(valid); \
+	TRY(nvml_enter(__func__)); \
+	LOCKED(); \
+	REQUIRE(valid, NVML_INVALID_ARGUMENT); \
 	struct device device; \
-	TRY(device_from_handle(handle, &device))
+	TRY(device_from_handle(handle, &device)); \
+	process_reap_on(device.minor)
 
 #define ENTER_GPU(handle, valid) \
 	ENTER_DEVICE(handle, valid); \
