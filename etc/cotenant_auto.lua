@@ -66,26 +66,23 @@ function auto.recall(job, options, entry)
 	return setmetatable({ row = find_row(job), entry = entry, sized = sized, asked_mode = (options.mode or "auto"):lower() }, Past)
 end
 
--- Returns the amount asked for or, for --gpu-share=auto, one that the largest of the kinds can hold.
-function Past:amount(kinds, asked)
+-- Returns the amount asked for or, for --gpu-share=auto, one within the most memory that a GPU has.
+function Past:amount(asked, most)
 	if not self.sized then
 		return asked
 	end
-	local mib, most = tonumber(self.row.mib), 0
-	for _, kind in ipairs(kinds) do
-		most = math.max(most, kind.mig and kind.mig[#kind.mig].mib or kind.free_mib - kind.overhead_mib)
-	end
+	local mib = tonumber(self.row.mib)
 	return { fraction = tonumber(self.row.share) or 1, mib = mib and math.min(mib, most) }
 end
 
 -- Returns the mode by which to choose GPUs.
-function Past:mode(kinds, asked, count_on)
+function Past:mode(kinds, amount, count_on)
 	local mig, plain
 	for _, kind in ipairs(kinds) do
 		mig, plain = mig or kind.mig and kind, plain or not kind.mig
 	end
 	if self.asked_mode == "auto" and self.entry.name == "shard" and mig and plain and mig.mode == "auto" then
-		local count = count_on(mig, "shard", self:amount(kinds, asked))
+		local count = count_on(mig, "shard", amount)
 		self.mig_reason = count <= mig.shard and self.row[("mig_%d_of_%d"):format(count, mig.shard)]
 	end
 	return self.mig_reason and "mig" or self.asked_mode

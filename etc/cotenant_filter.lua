@@ -5,6 +5,10 @@
 -- It checks a job's request for a GPU share, turns --gpu-share into shards, and adds the share's
 -- cores and host memory. It knows the GPUs only from the table that `cotenant filter-table` writes,
 -- so it never waits on anything.
+--
+-- Read it from the end: `around` calls `filter`, which reads and checks the request, and hands it to
+-- `size_share` or, for whole GPUs, to `keep_off_mig`. Any of them can `refuse` the job. `past` is what
+-- the job's earlier runs say, and comes from cotenant_auto.lua.
 
 local DEFAULT_TABLE = "/etc/cotenant/gpus.lua"
 local OPTION_PREFIX = "_SLURM_SPANK_OPTION_cotenant_gpu_"
@@ -34,6 +38,10 @@ local function select_where(list, wanted)
 		end
 	end
 	return kept
+end
+
+local function any(list, wanted)
+	return select_where(list, wanted)[1] ~= nil
 end
 
 -- Reading the request ----------------------------------------------------------------------------
@@ -124,8 +132,7 @@ local function read_amount(text)
 	return { mib = number * MIB_PER_UNIT[unit] }
 end
 
-local function check(request)
-	local options = request.options
+local function check_options(options)
 	if options.mode and not MODES[options.mode:lower()] then
 		refuse("--gpu-mode=%s is not a mode. Use auto, mps, mig or timeslice.", quote(options.mode))
 	elseif options.limit and not read_percent("--gpu-limit", options.limit) then
@@ -133,7 +140,10 @@ local function check(request)
 	elseif options.interposer and not SWITCHES[options.interposer:lower()] then
 		refuse("--gpu-interposer=%s cannot be read. Use on or off.", quote(options.interposer))
 	end
-	local entry = request.shares[1]
+end
+
+local function check_share(request)
+	local entry, options = request.shares[1], request.options
 	if not entry and not options.share then
 		refuse("--gpu-%s is for a job with a GPU share. Add one, as in --gpu-share=25%%, or leave the option out.", (next(options)))
 	elseif request.gpus[1] then
@@ -150,11 +160,25 @@ end
 
 -- Choosing GPUs. A kind is a row of the table: the GPUs of one type on nodes of one shape. --------
 
+local function is_mig(kind) return kind.mig end
+local function is_not_mig(kind) return not kind.mig end
+
+-- Returns the most GPU memory that one job can have on any of the kinds.
+local function most_mib(kinds)
+	local most = 0
+	for _, kind in ipairs(kinds) do
+		most = math.max(most, kind.mig and kind.mig[#kind.mig].mib or kind.free_mib - kind.overhead_mib)
+	end
+	return most
+end
+
 -- Iterates over the partitions that the job names, or else the default one.
 local function partitions_of(job, partitions)
 	local names = job.partition
-	for name, partition in pairs(names and {} or partitions) do
-		names = partition.flag_default == 1 and name or names
+	if not names then
+		for name, partition in pairs(partitions) do
+			names = partition.flag_default == 1 and name or names
+		end
 	end
 	return (names or ""):gmatch("[^,]+")
 end
@@ -196,8 +220,7 @@ local function narrow(kinds, wanted, entry)
 end
 
 local function kinds_for_mode(kinds, mode, entry)
-	local mig = select_where(kinds, function(kind) return kind.mig end)
-	local plain = select_where(kinds, function(kind) return not kind.mig end)
+	local mig, plain = select_where(kinds, is_mig), select_where(kinds, is_not_mig)
 	if mode == "mig" and not mig[1] then
 		refuse("--gpu-mode=mig needs a GPU in MIG mode, and this job can get none. Choose another partition or mode.")
 	elseif mode ~= "mig" and mode ~= "auto" and not plain[1] then
@@ -229,14 +252,13 @@ local function count_on(kind, gres, amount)
 end
 
 local function refuse_too_large(kinds, gres, amount)
-	local most_shares, most_mib = 0, 0
-	for _, kind in ipairs(kinds) do
-		most_shares = math.max(most_shares, kind[gres])
-		most_mib = math.max(most_mib, kind.mig and kind.mig[#kind.mig].mib or kind.free_mib - kind.overhead_mib)
-	end
 	if amount.mib then
 		refuse("--gpu-share asks for more memory than any GPU that this job can get: the most is %dM. " ..
-			"For more, use several whole GPUs with --gres=gpu:N.", most_mib)
+			"For more, use several whole GPUs with --gres=gpu:N.", most_mib(kinds))
+	end
+	local most_shares = 0
+	for _, kind in ipairs(kinds) do
+		most_shares = math.max(most_shares, kind[gres])
 	end
 	refuse("a share is part of one GPU, and none that this job can get has more than --gres=%s:%d. " ..
 		"For more, use whole GPUs with --gres=gpu:N.", gres, most_shares)
@@ -245,7 +267,8 @@ end
 -- Sets the count that gives the amount on every GPU on which Slurm can place it. Returns those kinds.
 local function fit(kinds, entry, amount)
 	local gres = entry.name
-	local holding = select_where(kinds, function(kind) return count_on(kind, gres, amount) <= kind[gres] end)
+	local function holds(kind) return count_on(kind, gres, amount) <= kind[gres] end
+	local holding = select_where(kinds, holds)
 	if not holding[1] then
 		refuse_too_large(kinds, gres, amount)
 	end
@@ -254,7 +277,7 @@ local function fit(kinds, entry, amount)
 		entry.count = math.max(entry.count, count_on(kind, gres, amount))
 	end
 	local placeable = select_where(kinds, function(kind) return kind[gres] >= entry.count end)
-	if not select_where(placeable, function(kind) return count_on(kind, gres, amount) > kind[gres] end)[1] then
+	if #select_where(placeable, holds) == #placeable then
 		return placeable
 	elseif entry.type or not commonest_type(holding) then
 		refuse("some GPUs that this job can get are too small for its share, and no Type= tells them apart. " ..
@@ -265,13 +288,16 @@ end
 
 -- Cores and host memory --------------------------------------------------------------------------
 
+-- Returns a number that the user or the site has set, or nil.
 local function given(value, unset)
 	return value and value ~= unset and value > 0 and value or nil
 end
 
+-- Returns the CPUs that the job has on a node: its own count if it gave one.
 local function add_cpus(job, cpus)
-	if given(job.cpus_per_task, slurm.NO_VAL16) or (given(job.pn_min_cpus, slurm.NO_VAL16) or 1) > 1 or job.cpus_per_tres then
-		return math.max(given(job.cpus_per_task, slurm.NO_VAL16) or 1, given(job.pn_min_cpus, slurm.NO_VAL16) or 1)
+	local own_per_task, own_least = given(job.cpus_per_task, slurm.NO_VAL16), given(job.pn_min_cpus, slurm.NO_VAL16) or 1
+	if own_per_task or own_least > 1 or job.cpus_per_tres then
+		return math.max(own_per_task or 1, own_least)
 	end
 	local nodes = given(job.min_nodes, slurm.NO_VAL) or 1
 	local per_node = given(job.ntasks_per_node, slurm.NO_VAL16)
@@ -305,7 +331,8 @@ local function add_proportional(job, partitions, site, kinds, entry, past)
 			return
 		end
 		local part = entry.count / kind[entry.name] / kind.node_gpus
-		local own_cpus, own_mib = past:host(kind, math.max(math.floor(kind.cores * part + TOLERANCE), 1) * kind.threads, kind.memory_mib * part)
+		local cores = math.max(math.floor(kind.cores * part + TOLERANCE), 1)
+		local own_cpus, own_mib = past:host(kind, cores * kind.threads, kind.memory_mib * part)
 		cpus, mib = math.min(cpus, own_cpus), math.min(mib, own_mib)
 	end
 	past.cpus = add_cpus(job, cpus)
@@ -314,6 +341,7 @@ end
 
 -- The two kinds of job ---------------------------------------------------------------------------
 
+-- Returns the job's past, or nil if it left the job as it was.
 local function size_share(job, partitions, request, site)
 	local share = request.options.share
 	local entry = request.shares[1] or { name = "shard", field = "tres_per_node" }
@@ -331,8 +359,8 @@ local function size_share(job, partitions, request, site)
 	elseif not kinds[1] then
 		return -- Slurm refuses it, unless the table is out of date
 	end
-	kinds = kinds_for_mode(kinds, past:mode(kinds, amount, count_on), entry)
-	kinds = fit(kinds, entry, past:amount(kinds, amount))
+	kinds = kinds_for_mode(kinds, past:mode(kinds, past:amount(amount, most_mib(kinds)), count_on), entry)
+	kinds = fit(kinds, entry, past:amount(amount, most_mib(kinds)))
 	if not request.shares[1] then
 		table.insert(request.entries[entry.field], entry)
 	end
@@ -341,15 +369,16 @@ local function size_share(job, partitions, request, site)
 	return past
 end
 
+-- Gives an untyped request for whole GPUs the type of the plain ones, where they have just one.
 local function keep_off_mig(job, partitions, request, site)
 	local kinds = kinds_in_reach(job, partitions, site, "count")
-	local plain = select_where(kinds, function(kind) return not kind.mig end)
+	local plain = select_where(kinds, is_not_mig)
 	local only, types = commonest_type(plain)
-	if #plain == #kinds or types ~= 1 or select_where(request.gpus, function(entry) return entry.type end)[1] then
+	if #plain == #kinds or types ~= 1 or any(request.gpus, function(entry) return entry.type end) then
 		return
 	end
 	for _, entry in ipairs(request.gpus) do
-		if not select_where(plain, function(kind) return entry.field == "tres_per_job" or kind.on_node >= (entry.count or 1) end)[1] then
+		if entry.field ~= "tres_per_job" and not any(plain, function(kind) return kind.on_node >= (entry.count or 1) end) then
 			return -- it can run only with MIG GPUs among its own
 		end
 	end
@@ -390,6 +419,8 @@ local function watch_table(path)
 	end
 end
 
+-- The way in -------------------------------------------------------------------------------------
+
 local function filter(job, partitions, current_table)
 	if is_plain(job) then
 		return
@@ -399,7 +430,8 @@ local function filter(job, partitions, current_table)
 		request.options.interposer = nil -- a whole-GPU job may turn its meter off
 	end
 	if request.shares[1] or next(request.options) then
-		check(request)
+		check_options(request.options)
+		check_share(request)
 		return size_share(job, partitions, request, current_table())
 	elseif request.gpus[1] and current_table() then
 		-- Only advice: a fault here must not stop a job that asks for no share.
@@ -410,6 +442,17 @@ local function filter(job, partitions, current_table)
 	end
 end
 
+-- Slurm accepts a job whose filter raises an error, so every error must become a refusal.
+local function turn_away(problem)
+	if type(problem) == "table" and problem.refusal then
+		slurm.log_user("cotenant: %s", problem.refusal)
+		return slurm.ESLURM_INVALID_GRES or slurm.ERROR -- Slurm 22.05 does not give Lua the first
+	end
+	slurm.log_error("cotenant: %s", tostring(problem))
+	slurm.log_user("cotenant: the submit filter failed on this request. Tell your admin: slurmctld's log has the cause.")
+	return slurm.ERROR
+end
+
 local cotenant = {}
 
 -- Returns a slurm_job_submit that runs the filter, and then the site's own function if it has one.
@@ -417,17 +460,12 @@ function cotenant.around(site_submit, table_path, pack_dir)
 	auto.dir = pack_dir or auto.dir
 	local current_table = watch_table(table_path or DEFAULT_TABLE)
 	return function(job, partitions, uid)
-		-- Slurm accepts a job whose filter raises an error, so every error must become a refusal.
-		local ok, problem = pcall(filter, job, partitions, current_table)
-		if ok then
-			return auto.conclude(job, problem, not site_submit and slurm.SUCCESS or site_submit(job, partitions, uid))
+		local ok, result = pcall(filter, job, partitions, current_table)
+		if not ok then
+			return turn_away(result)
 		end
-		local refusal = type(problem) == "table" and problem.refusal
-		if not refusal then
-			slurm.log_error("cotenant: %s", tostring(problem))
-		end
-		slurm.log_user("cotenant: %s", refusal or "the submit filter failed on this request. Tell your admin: slurmctld's log has the cause.")
-		return refusal and slurm.ESLURM_INVALID_GRES or slurm.ERROR
+		local verdict = not site_submit and slurm.SUCCESS or site_submit(job, partitions, uid)
+		return auto.conclude(job, result, verdict)
 	end
 end
 
