@@ -43,17 +43,20 @@ func (c Codec[T]) Unmarshal(data []byte, value *T) error {
 
 // UnmarshalAll appends the structs that lie end to end in data. Each has its own copy of its bytes.
 func (c Codec[T]) UnmarshalAll(data []byte, values []T) ([]T, error) {
+	var records [][]byte
 	for len(data) > 0 {
 		size, head := binary.Uvarint(data)
 		if head <= 0 || size > uint64(len(data)-head) {
 			return nil, errDamaged
 		}
-		var zero T
-		values = append(values, zero)
-		if err := c.Unmarshal(data[:head+int(size)], &values[len(values)-1]); err != nil {
+		records, data = append(records, data[:head+int(size)]), data[head+int(size):]
+	}
+	first := len(values)
+	values = append(values, make([]T, len(records))...)
+	for i, record := range records {
+		if err := c.Unmarshal(record, &values[first+i]); err != nil {
 			return nil, err
 		}
-		data = data[head+int(size):]
 	}
 	return values, nil
 }
