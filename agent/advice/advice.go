@@ -92,7 +92,7 @@ func (p *plan) sizeWhole() float64 {
 	if p.gpus == 1 {
 		need = max(p.forMemory(wholeSteps, wholeSteps), p.forCompute(wholeSteps, wholeSteps))
 	} else if p.busy != nil {
-		p.because("Its %d GPUs were busy %s of the time, as if %.1f were always busy.", p.gpus, Percent(*p.busy), *p.busy*float64(p.gpus))
+		p.because("Its %d GPUs were busy %s of the time, as if %.1f were always busy.", p.gpus, share.FormatPercent(*p.busy), *p.busy*float64(p.gpus))
 	}
 	if need > worthSharing {
 		p.whole = true
@@ -130,7 +130,7 @@ func (p *plan) forMemory(have, steps int) int {
 		p.because("GPU memory peaked at %s, close to its limit, and nothing was refused.", peak)
 		return have
 	}
-	p.because("GPU memory peaked at %s; the advice allows %s more.", peak, Percent(memoryMargin-1))
+	p.because("GPU memory peaked at %s; the advice allows %s more.", peak, share.FormatPercent(memoryMargin-1))
 	return need
 }
 
@@ -160,7 +160,7 @@ func (p *plan) forCompute(have, steps int) int {
 		return have
 	}
 	if p.held.Cap == share.Fixed && *p.busy >= saturated {
-		p.because("It was busy %s of the time under a fixed cap: a larger share may run faster.", Percent(*p.busy))
+		p.because("It was busy %s of the time under a fixed cap: a larger share may run faster.", share.FormatPercent(*p.busy))
 		return have
 	}
 	// Time spent waiting for its turn would not have been part of the run, had it been alone.
@@ -168,13 +168,13 @@ func (p *plan) forCompute(have, steps int) int {
 	need := min(max(int(math.Ceil(demand*demandMargin*float64(steps))), 1), steps)
 	if need > have && p.held.Cap != share.Fixed && *p.used*saturated > held {
 		p.because("It used %s of the GPU by borrowing idle time. Only %s is guaranteed: %s:%d would make sure of this speed.",
-			Percent(*p.used), Percent(held), p.held.GRES, min(int(math.Ceil(*p.used*float64(steps))), steps))
+			share.FormatPercent(*p.used), share.FormatPercent(held), p.held.GRES, min(int(math.Ceil(*p.used*float64(steps))), steps))
 		return have
 	}
 	if *p.used == 0 {
 		p.because("It was never seen to use the GPU: check that it needs one.")
 	} else {
-		p.because("It used %s of the GPU's compute, and held %s.", Percent(*p.used), Percent(held))
+		p.because("It used %s of the GPU's compute, and held %s.", share.FormatPercent(*p.used), share.FormatPercent(held))
 	}
 	return min(need, have)
 }
@@ -194,49 +194,5 @@ func (p *plan) chooseMode() {
 	}
 	if p.request.Limit > 0 {
 		p.ask("--gpu-limit=%s%%", strconv.FormatFloat(p.request.Limit*100, 'f', -1, 32))
-	}
-}
-
-// sizeCPUs names CPUs only where those that come with the next share would be wrong.
-func (p *plan) sizeCPUs(scale float64) {
-	have := p.held.CPUs
-	if have == 0 {
-		return
-	}
-	if p.starvedNeed != nil {
-		p.feedGPU()
-		return
-	}
-	given := max(int(float64(have)*scale), 1)
-	if p.cores == nil {
-		if given < have {
-			p.ask("--cpus-per-task=%d", have)
-			p.because("Its CPU use is unknown, so it keeps its %d CPUs (divide them if a node runs several tasks).", have)
-		}
-		return
-	}
-	need := min(max(int(math.Ceil(*p.cores*demandMargin)), int(math.Round(*p.peakCores)), 1), have)
-	verdict := ""
-	if *p.cores >= saturated*float64(have) && p.busy != nil && *p.busy > 0 && *p.busy < starved && p.waited < 1-saturated {
-		need, verdict = 2*have, ", which may have kept the GPU waiting"
-	}
-	if need <= given && (need > have/2 || given < have) {
-		return
-	}
-	p.Changed = p.Changed || need != have
-	p.ask("--cpus-per-task=%d", need)
-	p.because("It used %.1f of %d CPUs%s (divide the count if a node runs several tasks).", *p.cores, have, verdict)
-}
-
-// Percent prints a fraction, and never rounds a little to nothing.
-func Percent(fraction float64) string {
-	percent := fraction * 100
-	switch {
-	case percent > 0 && percent < 0.5:
-		return "<1%"
-	case percent < 100 && math.Mod(percent, 25) == 12.5: // eighths are the usual shares
-		return fmt.Sprintf("%.1f%%", percent)
-	default:
-		return fmt.Sprintf("%.0f%%", percent)
 	}
 }

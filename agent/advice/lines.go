@@ -30,14 +30,14 @@ func heldLine(run share.Run) string {
 	if held.Cap == share.Fixed || held.Cap == share.Elastic {
 		how += fmt.Sprintf(", %s cap", held.Cap)
 	}
-	return fmt.Sprintf("job %s held %s of one %s on %s (%s)", run.DisplayID, Percent(held.Share), held.GPUName, run.Node, how)
+	return fmt.Sprintf("job %s held %s of one %s on %s (%s)", run.DisplayID, share.FormatPercent(held.Share), held.GPUName, run.Node, how)
 }
 
 func usedLine(run share.Run) string {
 	e := observe(run)
 	compute, memory, cpus := "GPU time unknown", "GPU memory unknown", "CPU use unknown"
 	if e.busy != nil {
-		compute = "busy " + Percent(*e.busy) + " of the time"
+		compute = "busy " + share.FormatPercent(*e.busy) + " of the time"
 	}
 	if e.memory != nil {
 		memory = "GPU memory peak " + share.FormatSize(uint64(*e.memory))

@@ -42,13 +42,13 @@ type Service struct {
 }
 
 // New prepares the service. Nothing starts before Run.
-func New(cfg config.Config, store *db.DB, client slurm.Client, status func() share.Status, log logrus.FieldLogger) (*Service, error) {
+func New(cfg config.Config, store *db.DB, client slurm.Client, status func() share.Status, log logrus.FieldLogger) *Service {
 	s := &Service{
 		store: store, client: client, status: status, log: log, privacy: newPrivacy(client, log),
 		runEnded: make(chan struct{}, 1), retryOutbox: make(chan struct{}, 1), reloadUpkeep: make(chan struct{}, 1),
 	}
 	s.settings.Store(&cfg.History)
-	return s, nil
+	return s
 }
 
 // Run works until ctx ends. The database must stay open until it returns.
@@ -147,34 +147,4 @@ func (s *Service) complain(ctx context.Context, err error) {
 	if err != nil && ctx.Err() == nil {
 		s.log.WithError(err).Error("will try again")
 	}
-}
-
-// endpoint is the metrics server, if there is one. A port that is taken does not stop the agent,
-// since share jobs would then fail for the sake of a graph.
-type endpoint struct {
-	address string
-	server  *metrics.Server
-}
-
-func (e *endpoint) moveTo(address string, collector metrics.Collector, log logrus.FieldLogger) error {
-	if address == e.address {
-		return nil
-	}
-	if e.close(); address == "" {
-		return nil
-	}
-	server, err := metrics.Listen(address, collector)
-	if err != nil {
-		return err
-	}
-	e.address, e.server = address, server
-	log.WithField("address", server.Address()).Info("serving metrics")
-	return nil
-}
-
-func (e *endpoint) close() {
-	if e.server != nil {
-		e.server.Close()
-	}
-	*e = endpoint{}
 }

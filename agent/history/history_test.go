@@ -42,8 +42,7 @@ func start(t *testing.T, settings string) (*Service, *test.Hook) {
 	store, err := db.Open(filepath.Join(t.TempDir(), "cotenant.db"))
 	must(t, err)
 	log, logged := test.NewNullLogger()
-	service, err := New(parse(t, settings), store, slurm.Client{BinDir: t.TempDir()}, func() share.Status { return share.Status{Node: "n1"} }, log)
-	must(t, err)
+	service := New(parse(t, settings), store, slurm.Client{BinDir: t.TempDir()}, func() share.Status { return share.Status{Node: "n1"} }, log)
 	ctx, stop := context.WithCancel(context.Background())
 	stopped := make(chan struct{})
 	go func() {

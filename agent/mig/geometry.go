@@ -58,9 +58,6 @@ func (p Placement) span() span { return span{p.Start, p.Profile.Slices} }
 // With adds an instance.
 func (l Layout) With(p Placement) Layout { return l.with(p.span()) }
 
-// Without removes an instance.
-func (l Layout) Without(p Placement) Layout { return l.without(p.span()) }
-
 // UsedSlices counts the memory slices taken.
 func (l Layout) UsedSlices() int { return bits.OnesCount8(l.used) }
 

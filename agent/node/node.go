@@ -70,10 +70,7 @@ func New(ctx context.Context, cfg config.Config, parts Parts) (*Node, error) {
 		offerStale: newSignal(), roomChanged: newSignal(),
 	}
 	n.config.Store(&cfg)
-	var err error
-	if n.history, err = history.New(cfg, n.Store, n.Slurm, n.Status, n.Log); err != nil {
-		return nil, err
-	}
+	n.history = history.New(cfg, n.Store, n.Slurm, n.Status, n.Log)
 	if err := n.findCards(ctx); err != nil {
 		return nil, err
 	}

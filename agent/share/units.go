@@ -2,6 +2,7 @@ package share
 
 import (
 	"fmt"
+	"math"
 	"regexp"
 	"strconv"
 	"strings"
@@ -89,4 +90,17 @@ func FormatSize(bytes uint64) string {
 		return fmt.Sprintf("%.0f MiB", float64(bytes)/float64(MiB))
 	}
 	return fmt.Sprintf("%.1f GiB", float64(bytes)/float64(GiB))
+}
+
+// FormatPercent prints a fraction, and never rounds a little to nothing.
+func FormatPercent(fraction float64) string {
+	percent := fraction * 100
+	switch {
+	case percent > 0 && percent < 0.5:
+		return "<1%"
+	case percent < 100 && math.Mod(percent, 25) == 12.5: // eighths are the usual shares
+		return fmt.Sprintf("%.1f%%", percent)
+	default:
+		return fmt.Sprintf("%.0f%%", percent)
+	}
 }

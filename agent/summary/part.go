@@ -105,6 +105,20 @@ func kernels(t *tuple, k *share.Kernels) {
 	histogram(t, &k.Gaps)
 }
 
+func cpuNeed(t *tuple, field **share.CPUNeed) {
+	if !known(t, field) {
+		return
+	}
+	need := *field
+	number(t, &need.Cores, one)
+	number(t, &need.OwnCores, one)
+	number(t, &need.Threads, one)
+	number(t, &need.Confidence, percent)
+	flag(t, &need.Starved)
+	flag(t, &need.AtLeast)
+	optionalNumber(t, &need.BorrowedCores, one)
+}
+
 // holding is how a GPU is held. The key gpu has a count and this; the key id after it has the UUIDs.
 func holding(t *tuple, a *share.Allocation) {
 	word(t, &a.Mode)

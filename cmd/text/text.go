@@ -11,7 +11,6 @@ import (
 	"time"
 	"unicode"
 
-	"cotenant/agent/advice"
 	"cotenant/agent/share"
 )
 
@@ -59,7 +58,7 @@ func Or[T any](value *T, format func(T) string) string {
 }
 
 // Percent prints a fraction.
-func Percent(fraction float64) string { return advice.Percent(fraction) }
+func Percent(fraction float64) string { return share.FormatPercent(fraction) }
 
 // Size prints bytes.
 func Size(bytes float64) string { return share.FormatSize(uint64(max(bytes, 0))) }

@@ -2,6 +2,7 @@ package advice
 
 import (
 	"fmt"
+	"math"
 
 	"cotenant/agent/share"
 )
@@ -48,4 +49,35 @@ func (p *plan) feedGPU() {
 	p.Changed = true
 	p.ask("--cpus-per-task=%d", p.starvedNeed.CPUs())
 	p.because("Its threads queued for its %d CPUs, and its GPU needs more to be fed (divide the count if a node runs several tasks).", p.held.CPUs)
+}
+
+// sizeCPUs names CPUs only where those that come with the next share would be wrong.
+func (p *plan) sizeCPUs(scale float64) {
+	have := p.held.CPUs
+	if have == 0 {
+		return
+	}
+	if p.starvedNeed != nil {
+		p.feedGPU()
+		return
+	}
+	given := max(int(float64(have)*scale), 1)
+	if p.cores == nil {
+		if given < have {
+			p.ask("--cpus-per-task=%d", have)
+			p.because("Its CPU use is unknown, so it keeps its %d CPUs (divide them if a node runs several tasks).", have)
+		}
+		return
+	}
+	need := min(max(int(math.Ceil(*p.cores*demandMargin)), int(math.Round(*p.peakCores)), 1), have)
+	verdict := ""
+	if *p.cores >= saturated*float64(have) && p.busy != nil && *p.busy > 0 && *p.busy < starved && p.waited < 1-saturated {
+		need, verdict = 2*have, ", which may have kept the GPU waiting"
+	}
+	if need <= given && (need > have/2 || given < have) {
+		return
+	}
+	p.Changed = p.Changed || need != have
+	p.ask("--cpus-per-task=%d", need)
+	p.because("It used %.1f of %d CPUs%s (divide the count if a node runs several tasks).", *p.cores, have, verdict)
 }
