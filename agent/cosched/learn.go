@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"cotenant/agent/api"
-	"cotenant/agent/config/site"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 	"cotenant/agent/summary"
@@ -46,7 +45,7 @@ func (l *learner) catchUp(ctx context.Context) map[int]bool {
 		l.catalog.Add(run)
 		users[run.UID] = true
 	}
-	for _, dir := range localAgents(l.Config.RunDir) {
+	for _, dir := range l.Config.RunDirs() {
 		l.fromAgent(ctx, dir, add)
 	}
 	now := time.Now()
@@ -66,12 +65,6 @@ func (l *learner) catchUp(ctx context.Context) map[int]bool {
 		l.Log.WithError(err).Warn("cannot learn from accounting now")
 	}
 	return users
-}
-
-func localAgents(runDir string) []string {
-	literal := strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`).Replace(runDir)
-	dirs, _ := filepath.Glob(site.ForNode(literal, "*"))
-	return dirs
 }
 
 // fromAgent asks only when a job has come or gone, which shows in the agent's folder of jobs.

@@ -55,8 +55,7 @@ func checkUnnamed(f Facts) Finding {
 // checkNoJobs looks for steps that still run, since a job whose epilog was lost leaves its folder behind.
 func checkNoJobs(f Facts) Finding {
 	var running []string
-	runDirs, _ := filepath.Glob(site.ForNode(f.RunDir, "*"))
-	for _, runDir := range runDirs {
+	for _, runDir := range (site.Settings{RunDir: f.RunDir}).RunDirs() {
 		for _, id := range jobdir.List(runDir) {
 			dir := string(jobdir.For(runDir, id))
 			steps, err := os.ReadDir(filepath.Join(dir, "steps"))

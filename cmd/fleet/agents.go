@@ -5,13 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"path/filepath"
-	"strings"
 	"sync"
 	"time"
 
 	"cotenant/agent/api"
-	"cotenant/agent/config/site"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 	"cotenant/db/packed"
@@ -33,15 +30,15 @@ func call(ctx context.Context, socket string, request api.Request) (api.Reply, e
 	return api.Call(ctx, socket, request)
 }
 
-// sockets are where this host's agents would listen. There are several where run_dir holds %n.
-func (s *Source) sockets() []string {
-	if strings.Contains(s.Site.RunDir, "%n") {
-		literal := strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`).Replace(s.Site.RunDir)
-		if found, _ := filepath.Glob(api.Socket(site.ForNode(literal, "*"))); len(found) > 0 {
-			return found
-		}
+// sockets are where this host's agents would listen. There is always one, so that an error can name it.
+func (s *Source) sockets() (sockets []string) {
+	for _, dir := range s.Site.RunDirs() {
+		sockets = append(sockets, api.Socket(dir))
 	}
-	return []string{api.Socket(s.Site.RunDir)}
+	if len(sockets) == 0 {
+		return []string{api.Socket(s.Site.RunDir)}
+	}
+	return sockets
 }
 
 // OwnGrant is the grant of the job that this process is in, or nil.

@@ -1,14 +1,13 @@
 package cluster
 
 import (
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"cotenant/agent/cgroup"
 )
 
 const cgroupRoot = "/sys/fs/cgroup"
@@ -46,12 +45,7 @@ func (c *Cluster) cgroupTrees() []string {
 func (c *Cluster) cgroups() []string {
 	var dirs []string
 	for _, tree := range c.cgroupTrees() {
-		_ = filepath.WalkDir(tree, func(path string, entry fs.DirEntry, _ error) error {
-			if entry != nil && entry.IsDir() {
-				dirs = append(dirs, path)
-			}
-			return nil
-		})
+		dirs = append(dirs, cgroup.Tree(tree)...)
 	}
 	slices.Reverse(dirs)
 	return dirs
@@ -63,11 +57,7 @@ func (c *Cluster) cgroupMembers() []int {
 		if state := filepath.Join(dir, "freezer.state"); exists(state) {
 			_ = os.WriteFile(state, []byte("THAWED"), 0) // a suspended job cannot be killed
 		}
-		text, _ := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
-		for word := range strings.FieldsSeq(string(text)) {
-			pid, _ := strconv.Atoi(word)
-			pids = append(pids, pid)
-		}
+		pids = append(pids, cgroup.List(dir, cgroup.Procs)...)
 	}
 	return pids
 }

@@ -57,6 +57,13 @@ func Path() string {
 // ForNode replaces %n in a path with the node's name, as Slurm does.
 func ForNode(path, node string) string { return strings.ReplaceAll(path, "%n", node) }
 
+// RunDirs are the run directories that exist on this host. There are several where run_dir holds %n.
+func (s Settings) RunDirs() []string {
+	literal := strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`).Replace(s.RunDir)
+	dirs, _ := filepath.Glob(ForNode(literal, "*"))
+	return dirs
+}
+
 // ReadFile reads a config file of a sane size.
 func ReadFile(path string) ([]byte, error) {
 	file, err := os.Open(path)
