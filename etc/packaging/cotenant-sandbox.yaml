@@ -1,11 +1,12 @@
 # For nfpm: see install.mk.
 name: cotenant-sandbox
 version: ${VERSION}
+version_schema: none
 release: ${RELEASE}
 arch: ${ARCH}
 section: admin
 license: Apache-2.0
-maintainer: cotenant's maintainers <maintainers@cotenant.invalid>
+maintainer: ${MAINTAINER}
 description: |-
   Private Slurm cluster with emulated GPUs, for trying cotenant
   It needs no GPU, and shares nothing with a site's own Slurm.

@@ -1,11 +1,12 @@
 # For nfpm: see install.mk. Slurm is no dependency, since sites name its packages as they please.
 name: cotenant
 version: ${VERSION}
+version_schema: none
 release: ${RELEASE}
 arch: ${ARCH}
 section: admin
 license: Apache-2.0
-maintainer: cotenant's maintainers <maintainers@cotenant.invalid>
+maintainer: ${MAINTAINER}
 description: |-
   GPU sharing for Slurm
   Enforces each job's share of a GPU with MPS, MIG or time slices, and reports what it used.

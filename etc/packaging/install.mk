@@ -1,5 +1,4 @@
 # Installing and packaging. Include this after every rules.mk, since it reads PRODUCTS.
-VERSION ?= 0.1.0
 PREFIX ?= /usr/local
 NFPM_VERSION := v2.48.0
 NFPM ?= $(COTENANT_CACHE)/nfpm-$(NFPM_VERSION)/nfpm
@@ -30,18 +29,16 @@ uninstall:
 $(NFPM):
 	GOBIN=$(@D) $(GO) install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 
-# The packages go to build/packages. They need the glibc, and the release of Slurm, that built them.
+# The packages need the glibc, and the release of Slurm, that built them. VERSION and MAINTAINER come from git unless given.
+PACKAGE = NFPM=$(NFPM) ARCH=$$($(GO) env GOARCH) RELEASE=slurm$(SLURM_RELEASE) etc/packaging/package
 packages: all $(NFPM)
-	rm -rf build/stage build/packages
+	rm -rf build/stage
 	PREFIX=/usr DESTDIR=$(CURDIR)/build/stage/cotenant etc/packaging/install cotenant $(COTENANT_PRODUCTS)
 	PREFIX=/usr DESTDIR=$(CURDIR)/build/stage/sandbox etc/packaging/install cotenant-sandbox $(SANDBOX_PRODUCTS)
-	mkdir build/packages
-	export VERSION=$(VERSION) ARCH=$$($(GO) env GOARCH) GLIBC=$$(getconf GNU_LIBC_VERSION | cut -d ' ' -f 2) RELEASE=slurm$(SLURM_RELEASE); \
-	for name in cotenant cotenant-sandbox; do for format in deb rpm; do \
-		$(NFPM) package --config etc/packaging/$$name.yaml --packager $$format --target build/packages/ || exit; \
-	done; done
+	$(PACKAGE) build/packages
 
 # Slow, and needs root, debootstrap and a Debian mirror.
 test-packages: packages
 	etc/packaging/test-clone
-	etc/packaging/test-deb build/packages
+	VERSION=9999 $(PACKAGE) build/packages-next
+	etc/packaging/test-root build/packages build/packages-next
