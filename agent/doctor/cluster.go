@@ -47,11 +47,30 @@ func checkShards(f Facts) Finding {
 			return fail("nodes have gres/%s, but GresTypes lacks it", gres).cure("Add %s to GresTypes.", gres)
 		}
 	}
+	if names := f.exclusivePartitions(); len(names) > 0 {
+		return warn("every partition with shares gives a job whole nodes, so no GPU is shared: %s", some(names)).
+			cure("Put the shared nodes in a partition without OverSubscribe=EXCLUSIVE.")
+	}
 	if f.Config.ObserveOnly && f.Node != "" && len(f.sharedGRES(f.Node)) > 0 {
 		return warn("Slurm hands out shares of this node's GPUs, but observe_only leaves them without limits").
 			cure("Set observe_only: false in %s, and run: systemctl reload cotenantd", f.ConfigPath)
 	}
 	return ok("Slurm hands out gres/%s", strings.Join(shared, " and gres/"))
+}
+
+// exclusivePartitions are those with shares, unless one of them lets jobs share a node.
+func (f *Facts) exclusivePartitions() []string {
+	var names []string
+	for _, partition := range f.Conf.Partitions {
+		if len(partition.Nodes) == 0 || len(f.sharedGRES(partition.Nodes...)) == 0 {
+			continue
+		}
+		if !strings.EqualFold(partition.Get("OverSubscribe", "Shared"), "exclusive") {
+			return nil
+		}
+		names = append(names, partition.Name)
+	}
+	return names
 }
 
 func checkTypes(f Facts) Finding {

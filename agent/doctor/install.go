@@ -170,6 +170,10 @@ func checkSiteScripts(f Facts) Finding {
 
 func checkFilter(f Facts) Finding {
 	switch {
+	case f.LacksLua && f.Conf.Lists("JobSubmitPlugins", "lua") && f.Conf.IsController(f.Host):
+		return fail("this Slurm has no job_submit_lua.so, so slurmctld does not start").cure("Take lua out of JobSubmitPlugins. " + setup.LuaCure)
+	case f.LacksLua && !f.Conf.Lists("JobSubmitPlugins", "lua"):
+		return warn("this Slurm has no job_submit_lua.so, so --gpu-share is refused").cure(setup.LuaCure)
 	case !f.Conf.Lists("JobSubmitPlugins", "lua"):
 		return warn("JobSubmitPlugins has no lua, so --gpu-share is refused and a share gets no cores in proportion").cure(runInit)
 	case !f.Conf.IsController(f.Host):

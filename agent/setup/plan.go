@@ -135,6 +135,10 @@ func (s Site) FilterLine() string {
 
 func (p *planner) addFilter() {
 	const reason = "The submit filter checks shares, and turns --gpu-share into shards, cores and memory."
+	if p.LacksLua {
+		p.leave("This Slurm has no job_submit_lua.so, so the submit filter is left out. %s", LuaCure)
+		return
+	}
 	inUse := p.Conf.Lists("JobSubmitPlugins", "lua")
 	switch {
 	case p.HasFilter():

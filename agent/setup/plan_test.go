@@ -53,7 +53,9 @@ func readFiles(t *testing.T, dir string) files {
 func planFor(t *testing.T, dir string, request Request) (Plan, error) {
 	conf, err := slurm.ReadConf(filepath.Join(dir, "slurm.conf"))
 	must(t, err)
-	return Site{Conf: conf, Home: dir + "/lib", ConfigPath: site.DefaultPath, RunDir: site.Defaults().RunDir}.Plan(request)
+	return Site{
+		Conf: conf, Home: dir + "/lib", ConfigPath: site.DefaultPath, RunDir: site.Defaults().RunDir, LacksLua: slurm.Client{}.LacksLua(conf),
+	}.Plan(request)
 }
 
 func apply(t *testing.T, plan Plan, flags ...string) {
@@ -166,6 +168,12 @@ func TestPatches(t *testing.T) {
 				"job_submit.lua":          "function slurm_job_submit()\n\treturn 0\nend\n" + filterLine + "return slurm.SUCCESS -- loaded\n\n-- the end",
 			},
 			byHand: "g1 keep gres/mps",
+		},
+		"a Slurm built without Lua": {
+			request: request("g1", 0),
+			before:  files{"slurm.conf": ready + "PluginDir=/absent:DIR/slurm\nNodeName=g1 Gres=gpu:a:1\n", "slurm/job_submit_throttle.so": ""},
+			after:   files{"slurm.conf": ready + "PluginDir=/absent:DIR/slurm\nNodeName=g1 Gres=gpu:a:1,shard:a:8\n", "job_submit.lua": ""},
+			byHand:  "no job_submit_lua.so",
 		},
 		"only observing, with a prolog that is no shell script": {
 			request: Request{Observe: true},

@@ -26,7 +26,11 @@ type Site struct {
 	ConfigPath string // of cotenant.yaml
 	RunDir     string
 	PackDir    string // empty if it is the default
+	LacksLua   bool   // slurmctld would not start with JobSubmitPlugins=lua
 }
+
+// LuaCure is for a Slurm that lacks Lua.
+const LuaCure = "Install Lua's headers, and build Slurm again. Until then jobs must ask with --gres=shard:N, and for their own cores."
 
 // Home is the folder in which the running program really is.
 func Home() (string, error) {

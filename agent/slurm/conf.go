@@ -122,6 +122,23 @@ func (c Client) FindConf(ctx context.Context) (string, error) {
 	return "", ErrNoConf
 }
 
+// LacksLua tells whether this host's Slurm was built without the Lua submit plugin. It is false if
+// Slurm's plugins cannot be found.
+func (c Client) LacksLua(conf *Conf) bool {
+	dirs := filepath.SplitList(conf.Get("PluginDir"))
+	if scontrol, err := filepath.EvalSymlinks(c.locate("scontrol")); err == nil && len(dirs) == 0 {
+		prefix := filepath.Dir(filepath.Dir(scontrol))
+		dirs = []string{prefix + "/lib*/slurm", prefix + "/lib/*/slurm*"}
+	}
+	has := func(plugin string) bool {
+		return slices.ContainsFunc(dirs, func(dir string) bool {
+			found, _ := filepath.Glob(filepath.Join(dir, "job_submit_"+plugin+".so"))
+			return len(found) > 0
+		})
+	}
+	return has("*") && !has("lua")
+}
+
 func firstFile(paths ...string) string {
 	for _, path := range paths {
 		if _, err := os.Stat(path); err == nil {

@@ -62,6 +62,9 @@ func (c *Conf) withDefaults(kind string, visit func(line, settings ConfLine) err
 func (c *Conf) readNodes() error {
 	total := 0
 	return c.withDefaults("NodeName", func(line, settings ConfLine) error {
+		if list := line.Get("NodeName"); strings.Contains(list, "=") {
+			return fmt.Errorf("%+.60q is no list of nodes: look for a no-break space, or a quote out of place", list)
+		}
 		names, err := ExpandHosts(line.Get("NodeName"))
 		if err != nil {
 			return err

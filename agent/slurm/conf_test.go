@@ -101,6 +101,7 @@ func TestBadConfNamesItsFault(t *testing.T) {
 	for text, want := range map[string]string{
 		"A=1\nReason=two words":       `slurm.conf:2: "words" is not Key=Value`,
 		`A="open`:                     "is not Key=Value",
+		"NodeName=g1\u00a0CPUs=2":     "no-break space",
 		"Include slurm.conf":          "include itself",
 		"Include absent.conf":         "not on this host",
 		"Include /dev/null":           "not a regular file",
@@ -124,6 +125,18 @@ func TestAGRESLineNeedsAName(t *testing.T) {
 	_, err := ReadConf(writeConf(t, map[string]string{"slurm.conf": "A=1", "gres.conf": "Name=gpu\n  File=/dev/nvidia0"}, strings.Clone))
 	if err == nil || !strings.Contains(err.Error(), "gres.conf:2 has neither") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestLuaIsSoughtBesideSlurmsCommands(t *testing.T) {
+	for plugin, want := range map[string]bool{
+		"lib64/slurm/job_submit_throttle.so": true, "lib/x86_64-linux-gnu/slurm-wlm/job_submit_throttle.so": true,
+		"lib/slurm/job_submit_lua.so": false, "elsewhere/job_submit_throttle.so": false,
+	} {
+		prefix := filepath.Dir(writeConf(t, map[string]string{"bin/scontrol": "", plugin: ""}, strings.Clone))
+		if got := (Client{BinDir: prefix + "/bin"}).LacksLua(&Conf{}); got != want {
+			t.Errorf("with %s: got %t", plugin, got)
+		}
 	}
 }
 

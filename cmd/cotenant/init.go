@@ -59,12 +59,14 @@ func findSite(ctx context.Context, slurmConf string) (setup.Site, error) {
 	if cfg, err := config.Load(site.Path()); err == nil && cfg.Pack.Dir != config.Defaults().Pack.Dir {
 		found.PackDir = cfg.Pack.Dir
 	}
+	client := slurm.Client{BinDir: settings.SlurmBinDir}
 	if err == nil && slurmConf == "" {
-		slurmConf, err = slurm.Client{BinDir: settings.SlurmBinDir}.FindConf(ctx)
+		slurmConf, err = client.FindConf(ctx)
 	}
 	if err == nil {
 		found.Conf, err = slurm.ReadConf(slurmConf)
 	}
+	found.LacksLua = err == nil && client.LacksLua(found.Conf)
 	return found, err
 }
 
