@@ -2,10 +2,8 @@ package cosched
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 	"slices"
-	"strings"
 	"time"
 
 	"cotenant/agent/pack/mode"
@@ -13,13 +11,6 @@ import (
 	"cotenant/agent/pack/profile"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
-)
-
-const (
-	// finalists is how many of the best nodes are compared by their CPUs too.
-	finalists = 6
-	// hungerWeight prices a job that gets none of the CPUs it needs, in its run times.
-	hungerWeight = 1
 )
 
 // snapshot is the cluster as slurmctld gave it.
@@ -35,28 +26,10 @@ type snapshot struct {
 type board struct {
 	policy
 	snapshot
-	catalog    *Catalog
-	cluster    *place.Cluster
-	free       []place.Node // shared with cluster
-	index      map[string]int
-	partitions map[string][]bool // which nodes a job's list of partitions gives it
-	members    [][]string        // each node's partitions
-	short      []int             // each node's share jobs' need of CPUs, less what they hold
-}
-
-// candidate is a job as the placement sees it.
-type candidate struct {
-	place.Job
-	cpuNeed int // 0 if unknown
-	allowed func(node int) bool
-}
-
-// shortfall is negative for a job that has CPUs to lend.
-func (c candidate) shortfall() int {
-	if c.cpuNeed == 0 {
-		return 0
-	}
-	return c.cpuNeed - c.MilliCPUs/1000
+	catalog *Catalog
+	cluster *place.Cluster
+	free    []place.Node // shared with cluster
+	index   map[string]int
 }
 
 func identity(job slurm.Queued) profile.Identity {
@@ -64,12 +37,13 @@ func identity(job slurm.Queued) profile.Identity {
 }
 
 func newBoard(p policy, catalog *Catalog, s snapshot) *board {
-	b := &board{policy: p, snapshot: s, catalog: catalog, index: map[string]int{}, partitions: map[string][]bool{}}
+	b := &board{policy: p, snapshot: s, catalog: catalog, index: map[string]int{}}
 	running, demand := map[string][]*slurm.Queued{}, place.Demand{}
 	for i := range s.jobs {
 		job := &s.jobs[i]
 		demand[shapeOf(*job)]++
-		if nodes, _ := slurm.ExpandHosts(job.NodeList); !job.Pending() {
+		if !job.Pending() {
+			nodes, _ := slurm.ExpandHosts(job.NodeList)
 			for _, node := range nodes {
 				running[node] = append(running[node], job)
 			}
@@ -91,7 +65,7 @@ func shapeOf(job slurm.Queued) place.Shape {
 // addNode puts each running job on its GPU. The node says which that is, but some seconds late:
 // for newer jobs, Slurm's rule is applied again.
 func (b *board) addNode(node slurm.Node, running []*slurm.Queued) {
-	free, short := place.Node{Name: node.Name, MilliCPUs: math.MaxInt32}, 0
+	free := place.Node{Name: node.Name, MilliCPUs: math.MaxInt32, Partitions: node.Partitions}
 	for _, offer := range node.Offer.GPUs {
 		gpu := place.GPU{Type: offer.Type, Shards: max(offer.Shards, 1), Free: offer.Shards}
 		if len(offer.MIGSizes) > 0 {
@@ -99,18 +73,16 @@ func (b *board) addNode(node slurm.Node, running []*slurm.Queued) {
 		}
 		free.GPUs = append(free.GPUs, gpu)
 	}
-	var unplaced []candidate
+	var unplaced []place.Job
 	slices.SortStableFunc(running, func(x, y *slurm.Queued) int { return cmp.Or(x.Start.Compare(y.Start), y.Priority-x.Priority) })
 	for _, job := range running {
-		c := b.describe(*job)
-		short += c.shortfall()
-		if !placeAsOffered(&free, node.Offer.GPUs, job.JobID, c.Job) {
+		if c := b.describe(*job); !placeAsOffered(&free, node.Offer.GPUs, job.JobID, c) {
 			unplaced = append(unplaced, c)
 		}
 	}
 	for _, c := range unplaced {
 		if gpu, ok := b.rule.Pick(&free, c.Shape); ok {
-			free.Take(c.Job, gpu)
+			free.Take(c, gpu)
 		}
 	}
 	for i, offer := range node.Offer.GPUs {
@@ -118,7 +90,7 @@ func (b *board) addNode(node slurm.Node, running []*slurm.Queued) {
 	}
 	free.MilliCPUs, free.Memory = 1000*node.FreeCPUs, uint64(max(node.FreeMemoryMiB, 0))*share.MiB
 	b.index[node.Name] = len(b.free)
-	b.free, b.short, b.members = append(b.free, free), append(b.short, short), append(b.members, node.Partitions)
+	b.free = append(b.free, free)
 }
 
 func placeAsOffered(node *place.Node, offers []share.GPUOffer, id uint32, job place.Job) (found bool) {
@@ -128,7 +100,7 @@ func placeAsOffered(node *place.Node, offers []share.GPUOffer, id uint32, job pl
 				continue
 			}
 			found = true
-			job.Shape = place.Shape{Shards: min(int(math.Round(placed.Share*float64(offer.Shards))), node.GPUs[gpu].Free)}
+			job.Shards, job.WholeGPUs = min(int(math.Round(placed.Share*float64(offer.Shards))), node.GPUs[gpu].Free), 0
 			job.Mode, job.Cap = placed.Mode, placed.Limit
 			node.Take(job, gpu)
 		}
@@ -136,9 +108,9 @@ func placeAsOffered(node *place.Node, offers []share.GPUOffer, id uint32, job pl
 	return found
 }
 
-func (b *board) describe(job slurm.Queued) candidate {
+func (b *board) describe(job slurm.Queued) place.Job {
 	known := b.catalog.Lookup(identity(job))
-	c := candidate{Job: place.Job{Shape: shapeOf(job), Mode: share.Auto, Load: known.Load(b.model), Measured: known.Use != nil}}
+	c := place.Job{Shape: shapeOf(job), Partitions: job.Partitions, Mode: share.Auto, Load: known.Load(b.model), Measured: known.Use != nil}
 	if c.Seconds = known.Remaining(0); !job.Pending() {
 		c.Seconds = known.Remaining(b.now.Sub(job.Start).Seconds())
 	}
@@ -146,7 +118,7 @@ func (b *board) describe(job slurm.Queued) candidate {
 		c.Memory = job.Memory / uint64(job.NodeCount)
 	}
 	if b.CPU.Lend && job.Shards > 0 { // without loans, a neighbour's idle cores are no help
-		c.cpuNeed = known.CPUs
+		c.CPUNeed = known.CPUs
 	}
 	switch asked, _ := share.ParseMode(job.Marks.Mode); {
 	case asked != "" && asked != share.Auto:
@@ -175,82 +147,25 @@ func held(job slurm.Queued, now time.Time) bool {
 	return job.Pending() && job.Priority > 0 && until.After(now) && job.Eligible.Equal(until)
 }
 
-// candidateFor keeps a job to its partitions, and off the nodes that its owner has excluded.
-func (b *board) candidateFor(job slurm.Queued, ownExclusions string) candidate {
-	inPartitions, known := b.partitions[job.Partitions]
-	if !known {
-		names := strings.Split(job.Partitions, ",")
-		for _, partitions := range b.members {
-			inPartitions = append(inPartitions, slices.ContainsFunc(partitions, func(name string) bool { return slices.Contains(names, name) }))
-		}
-		b.partitions[job.Partitions] = inPartitions
+// allowedBy keeps a job off the nodes that its owner has excluded.
+func (b *board) allowedBy(ownExclusions string) func(node int) bool {
+	if ownExclusions == "" {
+		return func(int) bool { return true }
 	}
-	if ownExclusions != "" {
-		excluded, err := slurm.ExpandHosts(ownExclusions)
-		if inPartitions = slices.Clone(inPartitions); err != nil {
-			clear(inPartitions)
-		}
-		for _, name := range excluded {
-			if node, ok := b.index[name]; ok {
-				inPartitions[node] = false
-			}
-		}
+	excluded, err := slurm.ExpandHosts(ownExclusions)
+	slices.Sort(excluded)
+	return func(node int) bool {
+		_, found := slices.BinarySearch(excluded, b.free[node].Name)
+		return err == nil && !found
 	}
-	c := b.describe(job)
-	c.allowed = func(node int) bool { return inPartitions[node] }
-	return c
-}
-
-// choice is a node for a job, and why.
-type choice struct {
-	place.Choice
-	hunger float64 // more of its need that would go unmet there, for it or its neighbours
-}
-
-func (c choice) reason() string {
-	reason := fmt.Sprintf("estimated speed %.2f beside %d on GPU %d, delays of %.2f run times to it and them, %+.2f GPUs stranded",
-		c.Speed, c.Neighbours, c.GPU, max(c.Delay, 0), c.Stranded)
-	if c.hunger < 0 {
-		reason += ", and jobs there can borrow its idle CPUs"
-	}
-	return reason
-}
-
-// choose gives the best node on which the job could start now, and a sentence on it.
-func (b *board) choose(c candidate) (best choice, reason string, ok bool) {
-	var choices []choice
-	for _, ranked := range b.cluster.Rank(c.Job, finalists, c.allowed) {
-		one := choice{Choice: ranked}
-		if c.cpuNeed > 0 {
-			before := b.short[ranked.Node]
-			one.hunger = float64(max(before+c.shortfall(), 0)-max(before, 0)) / float64(max(c.cpuNeed, c.MilliCPUs/1000))
-			one.Cost += hungerWeight * one.hunger
-		}
-		choices = append(choices, one)
-	}
-	if len(choices) == 0 {
-		return choice{}, "", false
-	}
-	slices.SortStableFunc(choices, func(x, y choice) int { return cmp.Compare(x.Cost, y.Cost) })
-	best, reason = choices[0], choices[0].reason()
-	if c.shortfall() > 0 && best.hunger == 0 {
-		reason += ", and jobs there have the idle CPUs that it needs"
-	}
-	if len(choices) > 1 {
-		reason += fmt.Sprintf("; the next best node gave speed %.2f and delays of %.2f", choices[1].Speed, max(choices[1].Delay, 0))
-	}
-	if !c.Measured {
-		reason += "; its use is unknown, so it counts as filling the GPU"
-	}
-	return best, reason, true
 }
 
 // openTo lists the nodes on which Slurm could start the job now. Full nodes are never excluded, so
 // that a steered job can take any room that comes free.
-func (b *board) openTo(c candidate) (names []string) {
+func (b *board) openTo(job place.Job, allowed func(node int) bool) (names []string) {
 	for i := range b.free {
 		node := &b.free[i]
-		if _, fits := b.rule.Pick(node, c.Shape); fits && c.Memory <= node.Memory && c.allowed(i) {
+		if _, fits := b.rule.Pick(node, job.Shape); fits && job.Memory <= node.Memory && node.In(job.Partitions) && allowed(i) {
 			names = append(names, node.Name)
 		}
 	}
@@ -258,61 +173,12 @@ func (b *board) openTo(c candidate) (names []string) {
 }
 
 // book takes a job's room, if the node has it.
-func (b *board) book(c candidate, name string) {
+func (b *board) book(job place.Job, name string) {
 	index, known := b.index[name]
 	if !known {
 		return
 	}
-	node := &b.free[index]
-	gpu, fits := b.rule.Pick(node, c.Shape)
-	if !fits || gpu == place.NoGPU || c.Memory > node.Memory {
-		return
-	}
-	sizes := node.GPUs[gpu].MIGFits
-	b.cluster.Take(c.Job, place.Choice{Node: index, GPU: gpu})
-	// A guess until the node publishes again. If it is wrong, the agent finds the job other room.
-	node.GPUs[gpu].MIGFits = slices.DeleteFunc(slices.Clone(sizes), func(shards int) bool { return shards > node.GPUs[gpu].Free })
-	b.short[index] += c.shortfall()
-}
-
-// decision is where one job should go. With no node, there is nothing to choose by.
-type decision struct {
-	job          slurm.Queued
-	node, reason string
-	cost         float64
-	own          string // its owner's exclusions
-	// open lists where Slurm could start it. It is good only until the next decision.
-	open func() []string
-}
-
-// place decides for each of the jobs in turn, until visit returns false. Pins gives the nodes that
-// some must have, by display id. A job that was steered earlier and has not started keeps its room.
-func (b *board) place(jobs []slurm.Queued, exclusions, pins map[string]string, visit func(decision) bool) {
-	for _, job := range b.jobs {
-		if steering := job.Marks.Steering; job.WaitsForRoom() && steering != nil && steering.Until.After(b.now) {
-			b.book(b.describe(job), steering.Node)
-		}
-	}
-	for _, job := range jobs {
-		own, pending := exclusions[job.DisplayID]
-		if !pending {
-			continue
-		}
-		c := b.candidateFor(job, own)
-		narrowed := c
-		pin, pinned := pins[job.DisplayID]
-		if pinned {
-			narrowed.allowed = func(node int) bool { return node == b.index[pin] }
-		}
-		best, reason, ok := b.choose(narrowed)
-		if pinned {
-			reason += fmt.Sprintf("; chosen for the %d jobs that came together", len(pins))
-		}
-		if !visit(decision{job: job, node: best.Name, reason: reason, cost: best.Cost, own: own, open: func() []string { return b.openTo(c) }}) {
-			return
-		}
-		if ok {
-			b.book(c, best.Name)
-		}
+	if gpu, fits := b.rule.Pick(&b.free[index], job.Shape); fits && gpu != place.NoGPU && job.Memory <= b.free[index].Memory {
+		b.cluster.Take(job, place.Choice{Node: index, GPU: gpu})
 	}
 }

@@ -189,8 +189,16 @@ func TestBudget(t *testing.T) {
 	}
 }
 
-// BenchmarkPass plans 10,000 pending jobs of 200 kinds on 1,213 nodes, with room for all of them.
+// BenchmarkPass plans 10,000 pending jobs of 200 kinds on 1,213 nodes, with room for all of them,
+// and then ten times as many of both.
 func BenchmarkPass(b *testing.B) {
+	for _, scale := range []int{1, 10} {
+		b.Run(fmt.Sprintf("jobs=%d,nodes=%d", 10_000*scale, 1213*scale), func(b *testing.B) { benchmarkPass(b, 10_000*scale, 1213*scale) })
+	}
+}
+
+func benchmarkPass(b *testing.B, jobCount, nodeCount int) {
+	b.ReportAllocs()
 	var runs []share.Run
 	for kind := range 200 {
 		runs = append(runs, ranAs(fmt.Sprint("kind", kind), float64(kind+1)/200))
@@ -198,10 +206,10 @@ func BenchmarkPass(b *testing.B) {
 	catalog, exclusions := catalogOf(runs...), map[string]string{}
 	var nodes []slurm.Node
 	var jobs []slurm.Queued
-	for i := range 1213 {
+	for i := range nodeCount {
 		nodes = append(nodes, nodeOf(fmt.Sprint("n", i), 2<<(i%3)))
 	}
-	for i := range 10_000 {
+	for i := range jobCount {
 		job := queued(i+1, fmt.Sprint("kind", i*7%200), "")
 		job.Shards, job.CPUs = 1+i%4, 1+i%5
 		jobs, exclusions[job.DisplayID] = append(jobs, job), ""

@@ -21,14 +21,23 @@ const (
 func (j *Job) counts() bool { return j.Measured || j.Mode != share.MPS || j.Cap > 0 }
 
 // roughDelay only orders nodes for the shortlist.
-func roughDelay(g *GPU, job *Job) float64 {
+func roughDelay(g *GPU, k kind) float64 {
 	var work float64
 	for i := range g.Jobs {
-		if other := &g.Jobs[i]; g.Mode != share.MIG && (job.counts() || other.counts()) {
-			work += other.Load.Work + job.Load.Work
+		if other := &g.Jobs[i]; g.Mode != share.MIG && (k.counts || other.counts()) {
+			work += other.Load.Work + k.work
 		}
 	}
 	return work / (1 + work)
+}
+
+// hunger is how much more of a need for CPUs would go unmet on a node, for the job or its
+// neighbours, as a part of the job's CPUs. It is negative if they could borrow the job's.
+func hunger(node *Node, job *Job) float64 {
+	if job.CPUNeed == 0 {
+		return 0
+	}
+	return float64(max(node.Shortfall+job.Shortfall(), 0)-max(node.Shortfall, 0)) / float64(max(job.CPUNeed, job.MilliCPUs/1000))
 }
 
 // resident is a job on its way to its end.
@@ -60,9 +69,9 @@ func (c *Cluster) delay(g *GPU, job *Job) (own, delay float64) {
 			residents[i].left = other.Seconds / job.Seconds
 		}
 	}
-	own = speeds(tenants)[n]
-	without := lateness(speeds, slices.Clone(tenants[:n]), slices.Clone(residents[:n]))
-	return own, lateness(speeds, tenants, residents) - without
+	first := speeds(tenants)
+	without := lateness(speeds, nil, slices.Clone(tenants[:n]), slices.Clone(residents[:n]))
+	return first[n], lateness(speeds, first, tenants, residents) - without
 }
 
 func (j *Job) tenant(g *GPU, running share.Mode) speed.Tenant {
@@ -73,10 +82,14 @@ func (j *Job) tenant(g *GPU, running share.Mode) speed.Tenant {
 	return t
 }
 
-// lateness sums how much longer the jobs take than alone. It uses up its arguments.
-func lateness(speedsOf func([]speed.Tenant) []float64, tenants []speed.Tenant, residents []resident) (late float64) {
+// lateness sums how much longer the jobs take than alone. Their first speeds may be given.
+// It uses up its arguments.
+func lateness(speedsOf func([]speed.Tenant) []float64, speeds []float64, tenants []speed.Tenant, residents []resident) (late float64) {
 	for phase := 0; slices.ContainsFunc(residents, func(r resident) bool { return r.counts }); phase++ {
-		speeds, first := speedsOf(tenants), 0
+		if phase > 0 || speeds == nil {
+			speeds = speedsOf(tenants)
+		}
+		first := 0
 		for i, r := range residents {
 			if r.left/speeds[i] < residents[first].left/speeds[first] {
 				first = i

@@ -2,6 +2,7 @@ package place
 
 import (
 	"math/rand/v2"
+	"reflect"
 	"slices"
 	"testing"
 
@@ -114,5 +115,39 @@ func TestAPassNeverOverbooksAndForgetsNothing(t *testing.T) {
 		if n.MilliCPUs < 0 || n.Memory > 100 || slices.ContainsFunc(n.GPUs, func(g GPU) bool { return g.Free < 0 }) {
 			t.Errorf("overbooked: %+v", n)
 		}
+	}
+}
+
+func TestBurstsThatComplement(t *testing.T) {
+	bursts := func(seconds float64) Job {
+		j := job(4, 0.5, 0)
+		j.Load.Burst = seconds
+		return j
+	}
+	cluster := NewCluster([]Node{node("l", 1, bursts(0.02)), node("s", 1, bursts(0.0002))}, FirstFit, model, nil)
+	if got := cluster.Rank(bursts(0.0002), 2, nil); names(got) != "sl" || got[0].Speed < got[1].Speed+0.1 {
+		t.Errorf("short bursts beside long and short ones: got %+v", got)
+	}
+}
+
+func TestTogetherKeepsHeavyJobsApartAndBooksNothing(t *testing.T) {
+	nodes := []Node{node("a", 1), node("b", 1)}
+	cluster := NewCluster(nodes, FirstFit, model, nil)
+	light, heavy := job(4, 0.1, 0), job(4, 0.95, 0)
+	jobs := []Job{light, heavy, light, heavy, heavy}
+	if got := cluster.Together(jobs, nil); len(got) != 5 || got[1] == got[3] || got[4] != NoNode {
+		t.Errorf("got %v", got)
+	}
+	if got := cluster.Together(jobs, func(_, node int) bool { return node == 0 }); got != nil {
+		t.Errorf("with one node allowed: got %v", got)
+	}
+	if !reflect.DeepEqual(nodes, []Node{node("a", 1), node("b", 1)}) {
+		t.Errorf("left behind: %+v", nodes)
+	}
+}
+
+func TestAnEmptyClusterHasNoRoom(t *testing.T) {
+	if got := NewCluster(nil, FirstFit, model, nil).Rank(job(1, 1, 0), 1, nil); len(got) > 0 {
+		t.Errorf("got %+v", got)
 	}
 }

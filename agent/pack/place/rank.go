@@ -15,6 +15,8 @@ const (
 	strandedWeight = 0.1
 	// packingWeight settles near ties in favour of the fuller node.
 	packingWeight = 0.005
+	// hungerWeight prices a job that gets none of the CPUs it needs, in its run times.
+	hungerWeight = 1
 )
 
 // MaxRemembered bounds the pairs of shape and node whose sums are kept, and so the memory used.
@@ -29,6 +31,7 @@ type Choice struct {
 	Speed      float64 `json:"estimated_speed"` // of the job there
 	Delay      float64 `json:"estimated_delay"` // to it and its neighbours together, over its run time
 	Stranded   float64 `json:"gpus_stranded"`   // more than before; may be negative
+	Hunger     float64 `json:"cpu_need_unmet"`  // likewise, as a part of the job's CPUs
 	Neighbours int     `json:"neighbours"`
 	Cost       float64 `json:"cost"` // the lowest wins
 }
@@ -42,33 +45,25 @@ func (c Choice) Reason() string {
 // Cluster ranks nodes. It remembers its sums for the nodes that have not changed, and is not safe
 // for concurrent use.
 type Cluster struct {
-	rule     Rule
-	model    speed.Model
-	demand   []Weighted
-	nodes    []Node
-	states   []state
-	fits     map[Shape][]fit
-	scratch  Node
-	versions int
+	rule    Rule
+	model   speed.Model
+	demand  []Weighted
+	nodes   []Node
+	states  []state
+	indexes map[kind]*index
+	changes []int // the node of each change, in order
+	scratch Node
 }
 
 // state is what is known of a node whatever the job.
 type state struct {
-	version        int
+	version        int // the number of changes up to its last
 	stranded, free float64
-}
-
-// fit is how a shape fits a node in one of its states.
-type fit struct {
-	version        int
-	gpu            int
-	ok             bool
-	stranded, cost float64
 }
 
 // NewCluster takes over the nodes. The demand is that of recent and pending jobs, and may be nil.
 func NewCluster(nodes []Node, rule Rule, model speed.Model, demand Demand) *Cluster {
-	c := &Cluster{rule: rule, model: model, nodes: nodes, states: make([]state, len(nodes)), fits: map[Shape][]fit{}}
+	c := &Cluster{rule: rule, model: model, nodes: nodes, states: make([]state, len(nodes)), indexes: map[kind]*index{}}
 	c.demand = slices.DeleteFunc(demand.Commonest(), func(d Weighted) bool { return d.Shards+d.WholeGPUs == 0 })
 	c.demand = c.demand[:min(len(c.demand), commonShapes)]
 	for i := range nodes {
@@ -79,8 +74,8 @@ func NewCluster(nodes []Node, rule Rule, model speed.Model, demand Demand) *Clus
 
 // Changed must be called after a node's state has been changed by other means than Take.
 func (c *Cluster) Changed(node int) {
-	c.versions++
-	s := state{version: c.versions, stranded: stranded(&c.nodes[node], c.demand)}
+	c.changes = append(c.changes, node)
+	s := state{version: len(c.changes), stranded: stranded(&c.nodes[node], c.demand)}
 	for _, g := range c.nodes[node].GPUs {
 		s.free += float64(g.Free) / float64(max(g.Shards, 1))
 	}
@@ -94,41 +89,26 @@ func (c *Cluster) Take(job Job, choice Choice) {
 }
 
 // Rank gives up to limit nodes on which the job could start now, best first. Allowed, unless it
-// is nil, says by index which nodes the job's partition and its owner's lists leave it.
+// is nil, says by index which nodes of its partitions its owner's lists leave it.
 func (c *Cluster) Rank(job Job, limit int, allowed func(node int) bool) []Choice {
-	if c.fits[job.Shape] == nil {
-		if len(c.fits)*len(c.nodes) > MaxRemembered {
-			clear(c.fits)
-		}
-		c.fits[job.Shape] = make([]fit, len(c.nodes))
-	}
-	fits, keep := c.fits[job.Shape], max(limit, shortlist)
-	var best []Choice
-	for i := range c.nodes {
-		node, f := &c.nodes[i], &fits[i]
-		if f.version != c.states[i].version {
-			*f = c.fit(i, job.Shape)
-		}
-		if !f.ok || len(best) == keep && f.cost >= best[keep-1].Cost || job.Memory > node.Memory || allowed != nil && !allowed(i) {
+	x, left := c.indexOf(kindOf(&job)), max(limit, shortlist)
+	var ranked []Choice
+	for i := range x.cheapest {
+		node, f := &c.nodes[i], &x.fits[i]
+		if job.Memory > node.Memory || allowed != nil && !allowed(i) || f.gpu != NoGPU && !node.GPUs[f.gpu].admits(&job) {
 			continue
 		}
 		choice := Choice{Node: i, Name: node.Name, GPU: f.gpu, Speed: 1, Stranded: f.stranded, Cost: f.cost}
 		if f.gpu != NoGPU {
-			if !node.GPUs[f.gpu].admits(&job) {
-				continue
-			}
-			choice.Cost += roughDelay(&node.GPUs[f.gpu], &job)
-		}
-		best = insert(best, choice, keep)
-	}
-	var ranked []Choice
-	for _, choice := range best {
-		if choice.GPU != NoGPU {
-			g := &c.nodes[choice.Node].GPUs[choice.GPU]
+			g := &node.GPUs[f.gpu]
 			choice.Speed, choice.Delay = c.delay(g, &job)
-			choice.Neighbours, choice.Cost = len(g.Jobs), fits[choice.Node].cost+choice.Delay
+			choice.Neighbours, choice.Hunger = len(g.Jobs), hunger(node, &job)
+			choice.Cost += choice.Delay + hungerWeight*choice.Hunger
 		}
 		ranked = insert(ranked, choice, limit)
+		if left--; left == 0 {
+			break
+		}
 	}
 	return ranked
 }
@@ -143,17 +123,4 @@ func insert(choices []Choice, choice Choice, limit int) []Choice {
 		return choices
 	}
 	return slices.Insert(choices[:min(len(choices), limit-1)], at, choice)
-}
-
-func (c *Cluster) fit(index int, shape Shape) fit {
-	node, before := &c.nodes[index], c.states[index]
-	f := fit{version: before.version}
-	if f.gpu, f.ok = c.rule.Pick(node, shape); !f.ok {
-		return f
-	}
-	c.scratch.MilliCPUs, c.scratch.GPUs = node.MilliCPUs, append(c.scratch.GPUs[:0], node.GPUs...)
-	c.scratch.Subtract(shape, f.gpu)
-	f.stranded = stranded(&c.scratch, c.demand) - before.stranded
-	f.cost = strandedWeight * (f.stranded + packingWeight*before.free)
-	return f
 }

@@ -21,13 +21,23 @@ type Shape struct {
 // Job is a pending or running job.
 type Job struct {
 	Shape
-	Memory uint64 // of the host
+	Memory     uint64 // of the host
+	Partitions string // joined by commas; any node will do if it is empty
 
 	Mode     share.Mode // that it asks for or runs in
 	Cap      float64    // on compute, 0 to 1; 0 for its share under MPS, and none under time slices
 	Load     speed.Load // from its profile
 	Measured bool       // false if Load is only the assumption for unknown jobs
 	Seconds  float64    // that it is expected still to need, alone; 0 if unknown
+	CPUNeed  int        // CPUs that keep its GPU fed; 0 if unknown, or if CPUs are not lent
+}
+
+// Shortfall is how many more CPUs the job needs than it holds. It is negative if it has some to lend.
+func (j *Job) Shortfall() int {
+	if j.CPUNeed == 0 {
+		return 0
+	}
+	return j.CPUNeed - j.MilliCPUs/1000
 }
 
 // GPU is one GPU's state.
@@ -45,6 +55,19 @@ type Node struct {
 	MilliCPUs int
 	Memory    uint64
 	GPUs      []GPU // in Slurm's order
+
+	Partitions []string
+	Shortfall  int // the sum over its jobs
+}
+
+// In tells whether the node is in one of a job's partitions.
+func (n *Node) In(partitions string) bool {
+	for name := range strings.SplitSeq(partitions, ",") {
+		if slices.Contains(n.Partitions, name) {
+			return true
+		}
+	}
+	return partitions == ""
 }
 
 // Rule is how Slurm picks the GPU for shards.
@@ -94,14 +117,15 @@ func (s Shape) Accepts(gpuType string) bool {
 // Take starts a job on the node, with its shards on the given GPU.
 func (n *Node) Take(job Job, gpu int) {
 	n.Subtract(job.Shape, gpu)
-	n.Memory -= job.Memory
+	n.Memory, n.Shortfall = n.Memory-job.Memory, n.Shortfall+job.Shortfall()
 	if gpu == NoGPU {
 		return
 	}
 	g := &n.GPUs[gpu]
 	g.Mode = g.modeFor(&job)
 	g.Jobs = append(slices.Clip(g.Jobs), job)
-	g.MIGFits = nil // only the node can tell what fits now
+	// A guess, since only the node can tell. If it is wrong, the agent finds the job other room.
+	g.MIGFits = slices.DeleteFunc(slices.Clone(g.MIGFits), func(shards int) bool { return shards > g.Free })
 }
 
 // Subtract takes only the shape's CPUs and GPUs, for trying out a placement on a copy.

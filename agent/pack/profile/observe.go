@@ -22,7 +22,7 @@ type observation struct {
 	// stretched marks a run whose kernels a cap, a slice or overlapping neighbours made longer.
 	stretched bool
 
-	busy, power, memory, cores, longGaps *float64
+	busy, power, memory, cores, longGaps, burst *float64
 	// needed is the least memory that would have been enough, if the run was refused some.
 	needed float64
 }
@@ -49,7 +49,7 @@ func observe(run share.Run, powerLimit float64) observation {
 		o.cores = new(usage.CPUCores.Mean)
 	}
 	if usage.Kernels != nil {
-		o.longGaps = longGapShare(usage.Kernels)
+		o.longGaps, o.burst = longGapShare(usage.Kernels), meanBurst(usage.Kernels)
 	}
 	o.needed = memoryNeeded(run)
 	o.seconds *= active
@@ -90,4 +90,16 @@ func longGapShare(kernels *share.Kernels) *float64 {
 		return nil
 	}
 	return new(long / all)
+}
+
+// meanBurst takes each burst to be in the middle of its bucket.
+func meanBurst(kernels *share.Kernels) *float64 {
+	var seconds, count float64
+	for bucket, bursts := range kernels.Bursts {
+		seconds, count = seconds+math.Ldexp(1.5e-6*float64(bursts), bucket), count+float64(bursts)
+	}
+	if count == 0 {
+		return nil
+	}
+	return new(seconds / count)
 }

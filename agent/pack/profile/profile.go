@@ -150,6 +150,7 @@ func (b *Book) profile(key Key) (Profile, bool) {
 	}
 	if busy != nil {
 		p.Use = &speed.Use{Busy: *busy, Power: expect(runs, func(o observation) *float64 { return o.power })}
+		p.Use.Burst = expect(runs, func(o observation) *float64 { return o.burst })
 	}
 	if gaps := expected(runs, func(o observation) *float64 { return o.longGaps }); gaps != nil && level != ByUser {
 		p.Bursty = *gaps >= burstyGaps

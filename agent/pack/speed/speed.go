@@ -10,6 +10,8 @@ type Use struct {
 	Busy      float64  `json:"busy"`             // of the time that a kernel runs
 	Bandwidth *float64 `json:"memory_bandwidth"` // of the time that memory is read or written
 	Power     *float64 `json:"power"`            // of the GPU's limit
+	// Burst is the mean time in seconds from one gap in its kernels to the next.
+	Burst *float64 `json:"burst_seconds,omitempty"`
 }
 
 // Unknown is the use assumed of a job that was never measured.
@@ -39,6 +41,7 @@ type Load struct {
 	Busy    float64 // as in Use
 	Work    float64 // the part of the GPU's capacity that it takes alone: Busy times width
 	Traffic float64
+	Burst   float64 // as in Use; 0 counts as long
 }
 
 const (
@@ -62,7 +65,11 @@ func (m Model) Load(use Use) Load {
 		traffic = clamp(*use.Bandwidth/busy, 0, 1)
 		width = max(width, math.Sqrt(traffic))
 	}
-	return Load{Busy: busy, Work: busy * max(width, minWidth), Traffic: traffic}
+	load := Load{Busy: busy, Work: busy * max(width, minWidth), Traffic: traffic}
+	if use.Burst != nil {
+		load.Burst = *use.Burst
+	}
+	return load
 }
 
 func clamp(value, low, high float64) float64 { return min(max(value, low), high) }
@@ -114,31 +121,6 @@ func (m Model) exposure(load Load) float64 {
 // MIG gives a job's speed on an instance with these parts of the GPU's compute and memory slices.
 func (m Model) MIG(load Load, compute, memory float64) float64 {
 	return 1 / (1 - load.Work + load.Work/(compute+m.MIGMemory*(memory-compute)))
-}
-
-// SwitchCost is how much longer work takes while contexts take turns. Nebuly measured it with 3, 5
-// and 7 clients on an A100 (nos, demos/gpu-sharing-comparison).
-const SwitchCost = 0.11
-
-// Timeslice gives each tenant's speed when they take turns. A burst stretches by the shares of the
-// neighbours that want the GPU at the same time, and gaps stay.
-func Timeslice(tenants []Tenant) []float64 {
-	const rounds = 12 // the chances rise to their limit geometrically
-	wanting := make([]float64, len(tenants))
-	speeds := make([]float64, len(tenants))
-	for range rounds {
-		var rivals float64
-		for i, t := range tenants {
-			rivals += wanting[i] * t.Share
-		}
-		for i, t := range tenants {
-			ahead := max(rivals/t.Share-wanting[i], 0)
-			burst := t.Busy * (1 + ahead) * (1 + SwitchCost*min(ahead, 1))
-			step := max(1-t.Busy+burst, t.Busy/t.Cap)
-			speeds[i], wanting[i] = 1/step, burst/step
-		}
-	}
-	return speeds
 }
 
 // Naive is the rule to beat: every job runs at 1 over the sum of the busy shares.

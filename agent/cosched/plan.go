@@ -1,0 +1,83 @@
+package cosched
+
+import (
+	"fmt"
+	"slices"
+
+	"cotenant/agent/pack/place"
+	"cotenant/agent/slurm"
+)
+
+// decision is where one job should go. With no node, there is nothing to choose by.
+type decision struct {
+	job          slurm.Queued
+	node, reason string
+	own          string // its owner's exclusions
+	// open lists where Slurm could start it. It is good only until the next decision.
+	open func() []string
+}
+
+// plan decides for each of the jobs, highest priority first, until visit returns false. A job that
+// was steered earlier and has not started keeps its room.
+func plan(p policy, catalog *Catalog, s snapshot, jobs []slurm.Queued, exclusions map[string]string, visit func(decision) bool) {
+	b := newBoard(p, catalog, s)
+	for i := range s.jobs {
+		if job := &s.jobs[i]; job.Marks.Steering != nil && job.WaitsForRoom() && job.Marks.Steering.Until.After(s.now) {
+			b.book(b.describe(*job), job.Marks.Steering.Node)
+		}
+	}
+	var pending []*slurm.Queued
+	for i := range jobs {
+		if _, still := exclusions[jobs[i].DisplayID]; still {
+			pending = append(pending, &jobs[i])
+		}
+	}
+	slices.SortStableFunc(pending, func(x, y *slurm.Queued) int { return y.Priority - x.Priority })
+	pins := b.together(pending[:min(len(pending), place.MostTogether)], exclusions)
+	for i, queued := range pending {
+		job, own := b.describe(*queued), exclusions[queued.DisplayID]
+		allowed := b.allowedBy(own)
+		d := decision{job: *queued, own: own, open: func() []string { return b.openTo(job, allowed) }}
+		among, why := allowed, ""
+		if i < len(pins) && pins[i] != place.NoNode {
+			among, why = func(node int) bool { return node == pins[i] }, fmt.Sprintf("; chosen for the %d jobs that came together", len(pins))
+		}
+		ranked := b.cluster.Rank(job, 2, among)
+		if len(ranked) > 0 {
+			d.node, d.reason = ranked[0].Name, reasonFor(job, ranked)+why
+		}
+		if !visit(d) {
+			return
+		}
+		if len(ranked) > 0 {
+			b.book(job, d.node)
+		}
+	}
+}
+
+func (b *board) together(group []*slurm.Queued, exclusions map[string]string) []int {
+	jobs, allowed := make([]place.Job, len(group)), make([]func(int) bool, len(group))
+	for i, queued := range group {
+		jobs[i], allowed[i] = b.describe(*queued), b.allowedBy(exclusions[queued.DisplayID])
+	}
+	return b.cluster.Together(jobs, func(job, node int) bool { return allowed[job](node) })
+}
+
+func reasonFor(job place.Job, ranked []place.Choice) string {
+	best := ranked[0]
+	reason := fmt.Sprintf("estimated speed %.2f beside %d on GPU %d, delays of %.2f run times to it and them, %+.2f GPUs stranded",
+		best.Speed, best.Neighbours, best.GPU, max(best.Delay, 0), best.Stranded)
+	switch {
+	case best.Hunger < 0:
+		reason += ", and jobs there can borrow its idle CPUs"
+	case best.Hunger == 0 && job.Shortfall() > 0:
+		reason += ", and jobs there have the idle CPUs that it needs"
+	}
+	if len(ranked) > 1 {
+		reason += fmt.Sprintf("; the next best node gave speed %.2f and delays of %.2f", ranked[1].Speed, max(ranked[1].Delay, 0))
+	}
+	if !job.Measured {
+		reason += "; its use is unknown, so it counts as filling the GPU"
+	}
+	return reason
+}
