@@ -9,6 +9,7 @@ import (
 	"math"
 	"slices"
 
+	"cotenant/agent/mig"
 	"cotenant/agent/pack/place"
 	"cotenant/agent/pack/profile"
 	"cotenant/agent/pack/speed"
@@ -24,7 +25,8 @@ type Job struct {
 	// Use and Memory are the job's alone on a GPU. A job without both always gets whole GPUs.
 	Use      *speed.Use
 	Memory   uint64
-	workload int // in the measurements, if it is one of theirs
+	workload int             // in the measurements, if it is one of theirs
+	onSlice  map[int]float64 // its measured speed by a MIG instance's compute slices
 }
 
 // Site is a cluster of like GPUs.
@@ -51,7 +53,8 @@ type running struct {
 	*Job
 	request     place.Job
 	known       profile.Profile
-	wanted      float64 // GPUs, before any scaling down
+	wanted      float64       // GPUs, before any scaling down
+	instance    mig.Placement // on a GPU in MIG mode
 	start, left float64
 	speed       float64
 	reports     bool
@@ -67,7 +70,7 @@ type device struct {
 type outcome struct {
 	completions, waits, slowdowns []float64
 	joules, gpuSeconds            float64
-	shared, refused               int
+	shared, refused, onMIG        int
 }
 
 type engine struct {
@@ -82,11 +85,7 @@ type engine struct {
 }
 
 func play(site Site, speeds truth, trace Trace, policy policy) (outcome, error) {
-	e := &engine{site: site, speeds: speeds}
-	for range site.Nodes {
-		gpus := slices.Repeat([]place.GPU{{Shards: site.Shards, Free: site.Shards}}, site.GPUsPerNode)
-		e.nodes = append(e.nodes, place.Node{GPUs: gpus})
-	}
+	e := &engine{site: site, speeds: speeds, nodes: newNodes(site, policy.migGPUs)}
 	e.devices = slices.Repeat([]device{{due: math.Inf(1)}}, site.Nodes*site.GPUsPerNode)
 	e.scheduler = newScheduler(site, policy, e.nodes, trace.History)
 	for next := 0; len(e.completions) < len(trace.Jobs); {
@@ -99,15 +98,20 @@ func play(site Site, speeds truth, trace Trace, policy policy) (outcome, error) 
 		switch due := e.devices[soonest].due; {
 		case next < len(trace.Jobs) && trace.Jobs[next].Submit < due:
 			e.now = trace.Jobs[next].Submit
-			e.queue = append(e.queue, e.scheduler.submit(&trace.Jobs[next]))
-			next++
+			e.scheduler.lookAhead(e.now)
+			var together []*running
+			for ; next < len(trace.Jobs) && trace.Jobs[next].Submit == e.now; next++ {
+				together = append(together, e.scheduler.submit(&trace.Jobs[next]))
+			}
+			e.arrive(together)
 		case math.IsInf(due, 1):
 			return outcome{}, errors.New("a job asks for more GPUs than the cluster has: simulate a larger one")
 		default:
 			e.now = due
+			e.scheduler.lookAhead(e.now)
 			e.finish(soonest)
 		}
-		for len(e.queue) > 0 && e.start(e.queue[0]) {
+		for len(e.queue) > 0 && e.start(e.queue[0], e.unsteered(e.queue[0])) {
 			e.queue = e.queue[1:]
 		}
 	}
@@ -123,19 +127,34 @@ func (e *engine) gpu(index int) (node int, gpu *place.GPU) {
 	return node, &e.nodes[node].GPUs[index%e.site.GPUsPerNode]
 }
 
-func (e *engine) start(job *running) bool {
-	job.start, job.left = e.now, job.Seconds
-	choose := e.scheduler.place
-	if e.scheduler.oracle {
-		choose = e.foresee
-	}
-	if e.scheduler.steering {
+// arrive steers new jobs while they have room. As on a real cluster, those that must queue are left to Slurm.
+func (e *engine) arrive(jobs []*running) {
+	if e.scheduler.steering && len(e.queue) == 0 {
 		e.age()
+		pins := e.scheduler.together(jobs)
+		for len(jobs) > 0 && e.start(jobs[0], e.scheduler.steer(jobs[0], pins[jobs[0]])) {
+			jobs = jobs[1:]
+		}
 	}
-	indexes := choose(job)
+	e.queue = append(e.queue, jobs...)
+}
+
+func (e *engine) unsteered(job *running) []int {
+	if e.scheduler.oracle {
+		return e.foresee(job)
+	}
+	return e.scheduler.place(job)
+}
+
+// start tells whether the job was given any GPUs.
+func (e *engine) start(job *running, indexes []int) bool {
+	job.start = e.now
 	for _, i := range indexes {
 		e.advance(i)
-		node, _ := e.gpu(i)
+		node, gpu := e.gpu(i)
+		if gpu.Mode == share.MIG {
+			job.instance = instanceFor(job.request.Shards, e.devices[i].jobs)
+		}
 		e.nodes[node].Take(job.request, i%e.site.GPUsPerNode)
 		// Each GPU of a job counts down on its own copy, and only the first reports.
 		part := *job
@@ -166,7 +185,7 @@ func (e *engine) finish(index int) {
 	d.jobs = slices.Delete(d.jobs, at, at+1)
 	_, gpu := e.gpu(index)
 	gpu.Jobs = slices.Delete(gpu.Jobs, at, at+1)
-	if gpu.Free += job.request.Shards; len(gpu.Jobs) == 0 {
+	if gpu.Free += job.request.Shards; len(gpu.Jobs) == 0 && gpu.Mode != share.MIG {
 		gpu.Mode = ""
 	}
 	e.retime(index)
@@ -179,6 +198,9 @@ func (e *engine) finish(index int) {
 	e.slowdowns = append(e.slowdowns, (e.now-job.Submit)/job.Seconds)
 	if job.request.Shards < e.site.Shards {
 		e.shared++
+	}
+	if gpu.Mode == share.MIG {
+		e.onMIG++
 	}
 }
 
@@ -207,9 +229,14 @@ func (e *engine) retime(index int) {
 	d := &e.devices[index]
 	d.due = math.Inf(1)
 	node, gpu := e.gpu(index)
-	speeds := takingTurns(d.jobs, e.scheduler.switchCost)
-	if gpu.Mode == share.MPS {
+	var speeds []float64
+	switch gpu.Mode {
+	case share.MIG:
+		speeds, gpu.MIGFits = onSlices(d.jobs), migFits(d.jobs)
+	case share.MPS:
 		speeds = e.speeds(d.jobs)
+	default:
+		speeds = takingTurns(d.jobs, e.scheduler.switchCost)
 	}
 	for i, s := range speeds {
 		d.jobs[i].speed = s

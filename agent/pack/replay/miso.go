@@ -72,7 +72,7 @@ func (x Experiment) traces(data *measured.MISO) []Trace {
 			workload := &data.Workloads[w]
 			job := Job{
 				Identity: profile.Identity{UID: w, Name: fmt.Sprint(workload.Name, "-", number)}, Submit: now, Seconds: data.RunTimes[pick],
-				GPUs: 1, Use: &workload.Use, Memory: workload.Memory, workload: w,
+				GPUs: 1, Use: &workload.Use, Memory: workload.Memory, workload: w, onSlice: workload.MIG,
 			}
 			traces[i].Jobs = append(traces[i].Jobs, job)
 			for range pastRuns {

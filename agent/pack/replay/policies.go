@@ -14,6 +14,7 @@ type policy struct {
 	cold                    bool // it starts with no history
 	timeless                bool // it ignores the run times in its history
 	oracle                  bool
+	migGPUs                 int // how many are kept in MIG mode
 	switchCost              float64
 }
 

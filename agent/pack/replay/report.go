@@ -24,6 +24,7 @@ type Result struct {
 	GPUHours   float64  `json:"occupied_gpu_hours"`
 	Energy     *float64 `json:"energy_kwh"` // of all GPUs until the last job ends
 	Shared     float64  `json:"jobs_on_shares"`
+	OnMIG      float64  `json:"jobs_on_mig"`
 	Refused    float64  `json:"runs_out_of_memory"`
 	// ByTrace is each trace's mean completion time, and Slowdowns every percentile from 0 to 100.
 	ByTrace   []float64 `json:"mean_completion_seconds_by_trace"`
@@ -69,6 +70,7 @@ func compare(site Site, speeds truth, traces []Trace, policies []policy) (Report
 			result.Wait += mean(o.waits) / n
 			result.GPUHours += o.gpuSeconds / 3600 / n
 			result.Shared += float64(o.shared) / n
+			result.OnMIG += float64(o.onMIG) / n
 			result.Refused += float64(o.refused) / n
 			joules += o.joules / n
 			slowdowns = append(slowdowns, o.slowdowns...)

@@ -2,9 +2,9 @@ package replay
 
 import (
 	"math"
+	"slices"
 
-	"cotenant/agent/pack/forecast"
-	"cotenant/agent/pack/mode"
+	"cotenant/agent/pack/outlook"
 	"cotenant/agent/pack/place"
 	"cotenant/agent/pack/profile"
 	"cotenant/agent/pack/speed"
@@ -26,9 +26,10 @@ type scheduler struct {
 	shapes  place.Demand
 
 	submitted, recorded, refused int
-	present, wanted              float64 // jobs pending or running, and the GPUs that they want
-	crowd, demand                forecast.Forecaster
-	typical                      speed.Load
+	census                       outlook.Census
+	forecast                     outlook.Forecast
+	outlook                      outlook.Outlook
+	nextCensus                   float64
 }
 
 func newScheduler(site Site, policy policy, nodes []place.Node, history []Job) *scheduler {
@@ -37,6 +38,8 @@ func newScheduler(site Site, policy policy, nodes []place.Node, history []Job) *
 		s.rule = place.LeastLoaded
 	}
 	s.cluster = place.NewCluster(nodes, s.rule, s.model, nil)
+	s.census.GPUs = float64(site.Nodes * site.GPUsPerNode)
+	s.census.PlainGPUs = s.census.GPUs - float64(policy.migGPUs)
 	s.book.PowerLimits = map[string]float64{"": site.PowerLimit}
 	for i := 0; i < len(history) && policy.sizing && !policy.cold; i++ {
 		s.record(&history[i], site.Shards, -history[i].Seconds, 0)
@@ -44,10 +47,27 @@ func newScheduler(site Site, policy policy, nodes []place.Node, history []Job) *
 	return s
 }
 
+// lookAhead takes the censuses that are due, as often as the co-scheduler does by default. It must
+// be called before jobs come or go.
+func (s *scheduler) lookAhead(now float64) {
+	const interval, longestRest = 30, 24 * 3600 // by then a quiet spell has been learnt
+	for s.nextCensus = max(s.nextCensus, now-longestRest); s.sizing && s.nextCensus <= now; s.nextCensus += interval {
+		s.outlook = s.forecast.Add(s.census)
+	}
+}
+
+// count adds a job to the census, or with a sign of -1 takes it out.
+func (s *scheduler) count(job *running, sign float64) {
+	s.census.Wanted += sign * job.wanted
+	if job.request.Measured {
+		s.census.Sharing, s.census.Busy = s.census.Sharing+sign, s.census.Busy+sign*job.request.Load.Busy
+	}
+}
+
 // submit makes a job's request, as the user or the submit filter would.
 func (s *scheduler) submit(job *Job) *running {
-	r := &running{Job: job, wanted: float64(job.GPUs)}
-	r.request = place.Job{Shape: place.Shape{Shards: s.site.Shards}, Mode: share.Timeslice, Cap: 1}
+	r := &running{Job: job, wanted: float64(job.GPUs), left: job.Seconds}
+	r.request = place.Job{Shape: place.Shape{Shards: s.site.Shards, Types: plainType}, Mode: share.Timeslice, Cap: 1}
 	if s.mps {
 		r.request.Mode = share.MPS
 	}
@@ -62,11 +82,7 @@ func (s *scheduler) submit(job *Job) *running {
 	default:
 		r.request.Shards = s.exactShards(job)
 	}
-	s.present, s.wanted = s.present+float64(job.GPUs), s.wanted+r.wanted
-	if s.sizing {
-		s.crowd.Add(s.present)
-		s.demand.Add(s.wanted)
-	}
+	s.count(r, 1)
 	s.shapes[r.request.Shape]++
 	if s.steering && s.submitted&(s.submitted-1) == 0 {
 		s.cluster = place.NewCluster(s.nodes, s.rule, s.model, s.shapes)
@@ -80,46 +96,76 @@ func (s *scheduler) exactShards(job *Job) int {
 
 // advise reads nothing of the job but its identity.
 func (s *scheduler) advise(r *running) {
-	gpus := float64(s.site.Nodes * s.site.GPUsPerNode)
 	known := s.book.Lookup(r.Identity)
 	if s.timeless {
 		known.Seconds = nil
 	}
 	r.known, r.request.Seconds = known, known.Remaining(0)
-	demand, _ := s.demand.Next()
 	r.wanted = known.Size(s.model, 0).Share
 	memory := share.Memory{Free: s.site.Memory, ContextReserve: contextBytes}
-	r.request.Shards = known.Size(s.model, demand/gpus).Shards(memory, s.site.Shards)
+	r.request.Shards = known.Size(s.model, s.outlook.Pressure).Shards(memory, s.site.Shards)
 	r.request.Load, r.request.Measured = known.Load(s.model), known.Use != nil
-
-	weight := 1 / float64(min(s.submitted, 50))
-	s.typical.Busy += weight * (r.request.Load.Busy - s.typical.Busy)
-	s.typical.Work += weight * (r.request.Load.Work - s.typical.Work)
-	s.typical.Traffic += weight * (r.request.Load.Traffic - s.typical.Traffic)
-	if s.modes {
-		crowd, _ := s.crowd.Next()
-		company := mode.Site{Allowed: s.site.Modes, Neighbours: int(crowd/gpus) - 1, Typical: &s.typical}
-		choice := mode.Choose(s.model, company, known, float64(r.request.Shards)/float64(s.site.Shards))
-		r.request.Mode, r.request.Cap = choice.Mode, choice.Cap
+	if !s.modes {
+		return
+	}
+	choice := s.outlook.Plain(s.model, known, s.site.Modes...)
+	r.request.Mode, r.request.Cap, r.request.Types = choice.Mode, choice.Cap, plainType
+	if choice.Mode == share.MPS { // as the agent does
+		r.request.Cap = max(choice.Cap, float64(r.request.Shards)/float64(s.site.Shards))
+	}
+	if s.migGPUs > 0 {
+		s.offerSlice(r)
 	}
 }
 
-// place gives the GPUs on which the job starts now, or none.
-func (s *scheduler) place(job *running) []int {
+// offerSlice sends a job to the GPUs in MIG mode if it would gain there, and one has room.
+func (s *scheduler) offerSlice(r *running) {
+	size := sliceSize(r.request.Shards)
+	hasRoom := slices.ContainsFunc(s.nodes[:s.migGPUs], func(node place.Node) bool {
+		return slices.Contains(node.GPUs[len(node.GPUs)-1].MIGFits, size)
+	})
+	if _, better := s.outlook.OnSlice(s.model, r.known, float64(size)/float64(s.site.Shards), s.site.Modes...); better && hasRoom {
+		r.request.Mode, r.request.Shards, r.request.Types = share.MIG, size, migType
+	}
+}
+
+// together gives the node that each of some new jobs must have, if they gain as a group.
+func (s *scheduler) together(jobs []*running) map[*running]func(node int) bool {
+	var requests []place.Job
+	for _, job := range jobs[:min(len(jobs), place.MostTogether)] {
+		if job.GPUs > 1 {
+			break
+		}
+		requests = append(requests, job.request)
+	}
+	pins := map[*running]func(int) bool{}
+	for i, pin := range s.cluster.Together(requests, nil) {
+		pins[jobs[i]] = func(node int) bool { return node == pin }
+	}
+	return pins
+}
+
+// steer gives the GPUs on which the job starts now, or none.
+func (s *scheduler) steer(job *running, allowed func(node int) bool) []int {
 	if job.GPUs > 1 {
 		return s.idleGPUs(job.GPUs)
 	}
-	if s.steering {
-		for _, choice := range s.cluster.Rank(job.request, 1, nil) {
-			return []int{choice.Node*s.site.GPUsPerNode + choice.GPU}
-		}
-		return nil
+	for _, choice := range s.cluster.Rank(job.request, 1, allowed) {
+		return []int{choice.Node*s.site.GPUsPerNode + choice.GPU}
+	}
+	return nil
+}
+
+// place gives the GPUs on which Slurm by itself starts the job now, or none.
+func (s *scheduler) place(job *running) []int {
+	if job.GPUs > 1 {
+		return s.idleGPUs(job.GPUs)
 	}
 	var best []int
 	fewest := math.MaxInt
 	for n := range s.nodes {
 		gpu, ok := s.rule.Pick(&s.nodes[n], job.request.Shape)
-		if !ok {
+		if !ok || job.request.Mode == share.MIG && !slices.Contains(s.nodes[n].GPUs[gpu].MIGFits, job.request.Shards) {
 			continue
 		}
 		// CR_LLN goes by idle CPUs, which is by the number of jobs if each has as many.
@@ -138,7 +184,7 @@ func (s *scheduler) idleGPUs(count int) []int {
 	var idle []int
 	for n := range s.nodes {
 		for i, g := range s.nodes[n].GPUs {
-			if g.Free < g.Shards {
+			if g.Free < g.Shards || g.Mode == share.MIG {
 				continue
 			}
 			if idle = append(idle, n*s.site.GPUsPerNode+i); len(idle) == count {
@@ -150,7 +196,7 @@ func (s *scheduler) idleGPUs(count int) []int {
 }
 
 func (s *scheduler) ended(job *running, now float64) {
-	s.present, s.wanted = s.present-float64(job.GPUs), s.wanted-job.wanted
+	s.count(job, -1)
 	if s.sizing {
 		s.record(job.Job, job.request.Shards, job.start, now)
 	}
