@@ -53,9 +53,9 @@ func (o Outlook) site(model speed.Model, allowed []share.Mode) mode.Site {
 	return site
 }
 
-// Plain chooses among the modes allowed on a GPU that is not in MIG mode. The job's share does not
+// Advise chooses among the modes allowed on a GPU that is not in MIG mode. The job's share does not
 // matter there, since its neighbours' are taken to be the same.
-func (o Outlook) Plain(model speed.Model, job profile.Profile, allowed ...share.Mode) mode.Choice {
+func (o Outlook) Advise(model speed.Model, job profile.Profile, allowed ...share.Mode) mode.Choice {
 	return mode.Choose(model, o.site(model, allowed), job, 0.5)
 }
 

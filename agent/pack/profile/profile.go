@@ -173,11 +173,19 @@ func busyAlone(runs []observation) *float64 {
 	return cmp.Or(expected(plain, func(o observation) *float64 { return o.busy }), least.busy)
 }
 
-// secondsAlone leaves out runs that were cut short or stretched, if there are others.
+// secondsAlone is the median of the latest runs, so that one that crashed says little. It leaves out
+// runs that were refused memory or stretched, if there are others.
 func secondsAlone(runs []observation) *float64 {
-	seconds := func(o observation) *float64 { return &o.seconds }
-	plain := slices.DeleteFunc(slices.Clone(runs), func(o observation) bool { return o.stretched || o.needed > 0 })
-	return cmp.Or(expected(plain, seconds), expected(runs, seconds))
+	const latest = 5
+	if plain := slices.DeleteFunc(slices.Clone(runs), func(o observation) bool { return o.stretched || o.needed > 0 }); len(plain) > 0 {
+		runs = plain
+	}
+	var seconds []float64
+	for _, o := range runs[max(len(runs)-latest, 0):] {
+		seconds = append(seconds, o.seconds)
+	}
+	slices.Sort(seconds)
+	return new((seconds[len(seconds)/2] + seconds[(len(seconds)-1)/2]) / 2)
 }
 
 func isSteady(runs []observation) bool {

@@ -10,8 +10,8 @@ import (
 
 const (
 	memoryMargin = 1.1
-	// yield is how fast the share for compute shrinks with demand: to a third when demand meets supply.
-	yield        = 2
+	// yield is how fast the share for compute shrinks with demand: to a fifth when demand meets supply.
+	yield        = 4
 	steadyMargin = 1.02
 	demandMargin = 1.25 // over mean compute and CPU use
 )

@@ -79,13 +79,13 @@ type engine struct {
 	scheduler *scheduler
 	nodes     []place.Node
 	devices   []device // node by node
-	queue     []*running
+	queues    map[string][]*running // by type of GPU, since Slurm's backfill lets one type pass another
 	now       float64
 	outcome
 }
 
 func play(site Site, speeds truth, trace Trace, policy policy) (outcome, error) {
-	e := &engine{site: site, speeds: speeds, nodes: newNodes(site, policy.migGPUs)}
+	e := &engine{site: site, speeds: speeds, queues: map[string][]*running{}, nodes: newNodes(site, policy.migGPUs)}
 	e.devices = slices.Repeat([]device{{due: math.Inf(1)}}, site.Nodes*site.GPUsPerNode)
 	e.scheduler = newScheduler(site, policy, e.nodes, trace.History)
 	for next := 0; len(e.completions) < len(trace.Jobs); {
@@ -111,8 +111,12 @@ func play(site Site, speeds truth, trace Trace, policy policy) (outcome, error) 
 			e.scheduler.lookAhead(e.now)
 			e.finish(soonest)
 		}
-		for len(e.queue) > 0 && e.start(e.queue[0], e.unsteered(e.queue[0])) {
-			e.queue = e.queue[1:]
+		for _, gpuType := range []string{plainType, migType} {
+			queue := e.queues[gpuType]
+			for len(queue) > 0 && e.start(queue[0], e.unsteered(queue[0])) {
+				queue = queue[1:]
+			}
+			e.queues[gpuType] = queue
 		}
 	}
 	for i := range e.devices {
@@ -129,14 +133,17 @@ func (e *engine) gpu(index int) (node int, gpu *place.GPU) {
 
 // arrive steers new jobs while they have room. As on a real cluster, those that must queue are left to Slurm.
 func (e *engine) arrive(jobs []*running) {
-	if e.scheduler.steering && len(e.queue) == 0 {
+	var pins map[*running]func(int) bool
+	if e.scheduler.steering && (len(e.queues[plainType]) == 0 || e.scheduler.migGPUs > 0) {
 		e.age()
-		pins := e.scheduler.together(jobs)
-		for len(jobs) > 0 && e.start(jobs[0], e.scheduler.steer(jobs[0], pins[jobs[0]])) {
-			jobs = jobs[1:]
+		pins = e.scheduler.together(jobs)
+	}
+	for _, job := range jobs {
+		queue := e.queues[job.request.Types]
+		if pins == nil || len(queue) > 0 || !e.start(job, e.scheduler.steer(job, pins[job])) {
+			e.queues[job.request.Types] = append(queue, job)
 		}
 	}
-	e.queue = append(e.queue, jobs...)
 }
 
 func (e *engine) unsteered(job *running) []int {

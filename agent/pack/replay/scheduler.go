@@ -108,10 +108,11 @@ func (s *scheduler) advise(r *running) {
 	if !s.modes {
 		return
 	}
-	choice := s.outlook.Plain(s.model, known, s.site.Modes...)
-	r.request.Mode, r.request.Cap, r.request.Types = choice.Mode, choice.Cap, plainType
-	if choice.Mode == share.MPS { // as the agent does
-		r.request.Cap = max(choice.Cap, float64(r.request.Shards)/float64(s.site.Shards))
+	// As the agent does: the first job on a GPU sets its mode, and a cap is never under the share.
+	advice := s.outlook.Advise(s.model, known, s.site.Modes...)
+	r.request.Mode, r.request.Cap, r.request.Types = share.Auto, 1, plainType
+	if advice.Mode == share.MPS {
+		r.request.Mode, r.request.Cap = share.MPS, max(advice.Cap, float64(r.request.Shards)/float64(s.site.Shards))
 	}
 	if s.migGPUs > 0 {
 		s.offerSlice(r)
