@@ -3,7 +3,9 @@ package db
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
+	"math"
 	"path/filepath"
 	"strconv"
 	"testing"
@@ -34,6 +36,19 @@ func BenchmarkHistory(b *testing.B) {
 			})
 			b.Run("summary", func(b *testing.B) {
 				fleettest.Time(b, "../bin/cotenant", fmt.Sprintf(`"jobs": %d,`, runs), "summary", "-S", "2026-01-01", "--json")
+			})
+			b.Run("jobs", func(b *testing.B) {
+				fleettest.Time(b, "../bin/cotenant", fmt.Sprintln(runs), "jobs", "-a", "-S", "2026-01-01", "-P", "-o", "JobID")
+			})
+			b.Run("upkeep", func(b *testing.B) { // what the agent does at its start, and each minute
+				for b.Loop() {
+					_, openErr := d.OpenRuns(b.Context())
+					_, pruneErr := d.Prune(b.Context(), dbtest.Epoch, Limits{Bytes: math.MaxInt64})
+					must(b, errors.Join(openErr, pruneErr))
+				}
+				size, err := d.Size(b.Context())
+				must(b, err)
+				b.ReportMetric(float64(size)/float64(share.MiB), "file-MiB")
 			})
 		})
 	}
