@@ -60,6 +60,7 @@ func TestNext(t *testing.T) {
 		"whole and busy":    {steady(1, 0.9, 5, whole), "--gres=gpu:1", "used 90%"},
 		"held back": {steady(4, 0.15, 3, func(r *share.Run) { r.Usage.Kernels = &share.Kernels{WaitedSeconds: new(2400.0)} }),
 			"--gres=shard:4 --cpus-per-task=1", "used 15%"},
+		"a spare CPU":   {steady(2, 0.2, 3), "--gres=shard:2", "used 20%"},
 		"short of CPUs": {steady(1, 0.05, 3, func(r *share.Run) { r.Usage.CPUCores.Mean = 1 }), "--gres=shard:1 --cpus-per-task=2", "waiting"},
 		"neighbour's fault": {steady(1, 0.05, 3, func(r *share.Run) { r.AddNote(share.NoteNeighbourFault, "") }),
 			"--gres=shard:1 --gpu-mode=timeslice", "fault"},

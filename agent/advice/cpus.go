@@ -74,7 +74,8 @@ func (p *plan) sizeCPUs(scale float64) {
 	if *p.cores >= saturated*float64(have) && p.busy != nil && *p.busy > 0 && *p.busy < starved && p.waited < 1-saturated {
 		need, verdict = 2*have, ", which may have kept the GPU waiting"
 	}
-	if need <= given && (need > have/2 || given < have) {
+	wasteful := given == have && need <= have/2 && have-need > 1 // one spare CPU is not worth an option
+	if need <= given && !wasteful {
 		return
 	}
 	p.Changed = p.Changed || need != have

@@ -61,6 +61,15 @@ func TestReportSeparatesBusyTimeFromShareUsed(t *testing.T) {
 	printed(t, "report 3 --json", `"job_id": 3,`, `"gpu_busy": null`, `"idle": null`, `"share": 0.25`, `"mig_profile": null`, `"usage": {`)
 }
 
+func TestTheTimelineEndsWithTheLastSample(t *testing.T) {
+	for unsampled, want := range []string{"▁ GPU memory", "▁ GPU memory", "▁ GPU memory", "? GPU memory"} {
+		run := fleettest.Run(fleettest.Spec{ID: 1, Shards: 2, Length: 16 * time.Second, Busy: 0.5, MemoryGiB: 1})
+		run.Usage.Timeline.Points = append(run.Usage.Timeline.Points, make([]share.Point, unsampled)...)
+		fleettest.NewHost(t).Node("n1", run)
+		printed(t, "report 1", want)
+	}
+}
+
 func TestReportFromALoginNode(t *testing.T) {
 	first, last := quarterRun(1, share.MPS, 0.5), fleettest.Run(fleettest.Spec{ID: 1, Shards: 2, Offset: 2 * time.Hour, Length: time.Hour, Busy: 0.1})
 	last.Restart, last.Nodes = 1, []string{"n1", "n2"}

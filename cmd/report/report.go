@@ -217,7 +217,7 @@ func (r Report) drawNotes(s *text.Screen) {
 		}
 	}
 	if count := len(r.EarlierRuns); count > 0 {
-		notes = append(notes, fmt.Sprintf("This is its last run. `cotenant jobs -D -j %s` also lists the %s.", r.DisplayID, text.Count(count, "earlier run")))
+		notes = append(notes, fmt.Sprintf("This is its last run. `cotenant jobs -D -j %s` also lists %s.", r.DisplayID, text.Count(count, "earlier run")))
 	}
 	name := "Notes"
 	for _, note := range notes {

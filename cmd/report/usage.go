@@ -97,18 +97,29 @@ func (r Report) describeCompute() string {
 	return detail
 }
 
-func (r Report) drawTimeline(s *text.Screen) {
-	timeline := r.Usage.Timeline
-	// Slurm's start is in whole seconds, so the first and last steps may lie outside the run.
-	if points := timeline.Points; len(points) > 0 && timeline.StepSeconds <= 1 {
-		if points[0] == (share.Point{}) {
-			points = points[1:]
-		}
-		if last := len(points) - 1; last > 0 && points[last].GPUMemory == nil && points[last-1].GPUMemory != nil {
-			points = points[:last]
-		}
-		timeline.Points = points
+// trimmed leaves out the steps in which the job was not yet, or no longer, sampled: Slurm's start is in
+// whole seconds, and a process is gone before its last sample.
+func trimmed(timeline share.Timeline) share.Timeline {
+	const lastSteps = 2
+	points := timeline.Points
+	if len(points) == 0 || timeline.StepSeconds > 1 {
+		return timeline
 	}
+	if points[0] == (share.Point{}) {
+		points = points[1:]
+	}
+	for end := len(points); end > 0 && end >= len(points)-lastSteps; end-- {
+		if points[end-1].GPUMemory != nil {
+			points = points[:end]
+			break
+		}
+	}
+	timeline.Points = points
+	return timeline
+}
+
+func (r Report) drawTimeline(s *text.Screen) {
+	timeline := trimmed(r.Usage.Timeline)
 	if len(timeline.Points) < 2 {
 		return
 	}
