@@ -1,14 +1,12 @@
 package main
 
 import (
-	"encoding/csv"
 	"fmt"
-	"os"
+	"math"
 	"path/filepath"
-	"slices"
-	"strconv"
 	"time"
 
+	"cotenant/agent/pack/table"
 	"cotenant/agent/timeslice/sim"
 )
 
@@ -20,44 +18,18 @@ type timeline struct {
 	steps []sim.Step
 }
 
-func readColumns(path string, names ...string) ([][]string, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	rows, err := csv.NewReader(file).ReadAll()
-	if err != nil {
-		return nil, fmt.Errorf("read %s: %w", path, err)
-	}
-	if len(rows) < 2 {
-		return nil, fmt.Errorf("%s has no rows", path)
-	}
-	picked := make([][]string, len(rows)-1)
-	for _, name := range names {
-		column := slices.Index(rows[0], name)
-		if column < 0 {
-			return nil, fmt.Errorf("%s has no column %s", path, name)
-		}
-		for i, row := range rows[1:] {
-			picked[i] = append(picked[i], row[column])
-		}
-	}
-	return picked, nil
-}
-
 func readTimelines(dir string) ([]timeline, error) {
-	index, err := readColumns(filepath.Join(dir, "index.csv"), "trace")
+	index, err := table.Open(filepath.Join(dir, "index.csv"), "trace")
 	if err != nil {
 		return nil, err
 	}
 	var timelines []timeline
-	for _, row := range index {
-		steps, err := readSteps(filepath.Join(dir, row[0]+".csv"))
+	for _, row := range index.Rows {
+		steps, err := readSteps(filepath.Join(dir, row.Text("trace")+".csv"))
 		if err != nil {
 			return nil, err
 		}
-		timelines = append(timelines, timeline{row[0], steps})
+		timelines = append(timelines, timeline{row.Text("trace"), steps})
 	}
 	return timelines, nil
 }
@@ -66,24 +38,17 @@ func readTimelines(dir string) ([]timeline, error) {
 // the host waited for, so the program takes the cautious view: it syncs before every gap, and so
 // can never make up for a delay.
 func readSteps(path string) ([]sim.Step, error) {
-	events, err := readColumns(path, "kind", "start_us", "dur_us")
+	events, err := table.Open(path, "kind", "start_us", "dur_us")
 	if err != nil {
 		return nil, err
 	}
 	var steps []sim.Step
 	var reached time.Duration
-	for _, event := range events {
-		if event[0] != "compute" {
+	for _, event := range events.Rows {
+		if event.Text("kind") != "compute" {
 			continue
 		}
-		start, err := microseconds(event[1])
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", path, err)
-		}
-		length, err := microseconds(event[2])
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", path, err)
-		}
+		start, length := microseconds(event, "start_us"), microseconds(event, "dur_us")
 		if start+length <= reached {
 			continue
 		}
@@ -94,6 +59,9 @@ func readSteps(path string) ([]sim.Step, error) {
 		}
 		steps, reached = append(steps, step), start+length
 	}
+	if err := events.Err(); err != nil {
+		return nil, err
+	}
 	if len(steps) == 0 {
 		return nil, fmt.Errorf("%s has no compute events", path)
 	}
@@ -101,7 +69,6 @@ func readSteps(path string) ([]sim.Step, error) {
 	return steps, nil
 }
 
-func microseconds(text string) (time.Duration, error) {
-	value, err := strconv.ParseFloat(text, 64)
-	return time.Duration(value * float64(time.Microsecond)), err
+func microseconds(row table.Row, column string) time.Duration {
+	return time.Duration(row.Number(column, 0, float64(math.MaxInt64/time.Microsecond)) * float64(time.Microsecond))
 }
