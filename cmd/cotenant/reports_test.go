@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -61,10 +62,11 @@ func TestReportSeparatesBusyTimeFromShareUsed(t *testing.T) {
 	printed(t, "report 3 --json", `"job_id": 3,`, `"gpu_busy": null`, `"idle": null`, `"share": 0.25`, `"mig_profile": null`, `"usage": {`)
 }
 
-func TestTheTimelineEndsWithTheLastSample(t *testing.T) {
-	for unsampled, want := range []string{"▁ GPU memory", "▁ GPU memory", "▁ GPU memory", "? GPU memory"} {
-		run := fleettest.Run(fleettest.Spec{ID: 1, Shards: 2, Length: 16 * time.Second, Busy: 0.5, MemoryGiB: 1})
-		run.Usage.Timeline.Points = append(run.Usage.Timeline.Points, make([]share.Point, unsampled)...)
+func TestTheTimelineHidesOnlyAGapAtTheVeryEnd(t *testing.T) {
+	for unsampled, want := range map[int]string{0: "▁ GPU memory", 1: "▁ GPU memory", 2: "? GPU memory"} {
+		run := fleettest.Run(fleettest.Spec{ID: 1, Shards: 2, Length: 32 * time.Second, Busy: 0.5, MemoryGiB: 1})
+		run.Usage.Timeline = share.Timeline{StepSeconds: 2, Points: slices.Repeat([]share.Point{{GPUMemory: run.Usage.GPUMemory}}, 16)}
+		clear(run.Usage.Timeline.Points[16-unsampled:])
 		fleettest.NewHost(t).Node("n1", run)
 		printed(t, "report 1", want)
 	}

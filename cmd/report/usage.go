@@ -97,29 +97,25 @@ func (r Report) describeCompute() string {
 	return detail
 }
 
-// trimmed leaves out the steps in which the job was not yet, or no longer, sampled: Slurm's start is in
+// timeline leaves out the steps in which the job was not yet, or no longer, sampled: Slurm's start is in
 // whole seconds, and a process is gone before its last sample.
-func trimmed(timeline share.Timeline) share.Timeline {
-	const lastSteps = 2
-	points := timeline.Points
-	if len(points) == 0 || timeline.StepSeconds > 1 {
-		return timeline
-	}
-	if points[0] == (share.Point{}) {
-		points = points[1:]
-	}
-	for end := len(points); end > 0 && end >= len(points)-lastSteps; end-- {
-		if points[end-1].GPUMemory != nil {
-			points = points[:end]
+func (r Report) timeline() share.Timeline {
+	const lastSeconds = 2
+	points, step := r.Usage.Timeline.Points, r.Usage.Timeline.StepSeconds
+	for last := len(points) - 1; last > 0 && r.Elapsed != nil; last-- {
+		if points[last].GPUMemory != nil || float64(last)*step < *r.Elapsed-lastSeconds {
 			break
 		}
+		points = points[:last]
 	}
-	timeline.Points = points
-	return timeline
+	if len(points) > 0 && step <= 1 && points[0] == (share.Point{}) {
+		points = points[1:]
+	}
+	return share.Timeline{StepSeconds: step, Points: points}
 }
 
 func (r Report) drawTimeline(s *text.Screen) {
-	timeline := trimmed(r.Usage.Timeline)
+	timeline := r.timeline()
 	if len(timeline.Points) < 2 {
 		return
 	}
