@@ -1,5 +1,5 @@
-// Command migbench prints the figures of docs/mig.md for placement and for the growth forecast, and
-// fails if one misses its target. None of them is measured on a GPU.
+// Command migbench prints the figures of docs/mig.md and docs/growth.md, and fails if one misses its
+// target. None of them is measured on a GPU.
 package main
 
 import (
