@@ -78,10 +78,12 @@ func (r *rig) loseHooks() (restore func()) {
 // mpsDaemon is the pid of the node's one control daemon.
 func (r *rig) mpsDaemon() (pid int) {
 	all, _ := procfs.AllProcs()
+	runDir, err := filepath.EvalSymlinks(r.RunDir(r.NodeNames[0]))
+	must(r.t, err)
 	oldest := ^uint64(0)
 	for _, process := range all {
 		env, _ := process.Environ()
-		if stat, err := process.Stat(); err == nil && stat.Starttime < oldest && strings.Contains(strings.Join(env, " "), "CUDA_MPS_LOG_DIRECTORY="+r.Dir+"/") {
+		if stat, err := process.Stat(); err == nil && stat.Starttime < oldest && strings.Contains(strings.Join(env, " "), "CUDA_MPS_LOG_DIRECTORY="+runDir+"/") {
 			pid, oldest = process.PID, stat.Starttime
 		}
 	}

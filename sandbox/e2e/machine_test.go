@@ -41,6 +41,7 @@ func TestTheUnitsUnderSystemd(t *testing.T) {
 	needOwnMachine(t)
 	t.Setenv("TMPDIR", "/srv") // the co-scheduler has a /tmp of its own
 	r := startAlone(t, stockCluster, mixedNode)
+	t.Setenv("TMPDIR", "/tmp")
 	r.installForSystemd()
 	user := r.as(alice)
 	mainPIDs := func() string { return r.sh("systemctl show --value --property=MainPID cotenantd cotenant-coschedule") }
@@ -73,9 +74,9 @@ func TestTheUnitsUnderSystemd(t *testing.T) {
 		_, err := r.try("grep -r 'train.*peaked at 6' /var/lib/cotenant-pack/users")
 		return err == nil
 	})
-	r.want(user.sh(learn), "chose --gres=shard:1 ")
+	r.want(user.sh(learn), "auto chose", "peaked at 6")
 	r.awaitEmptyQueue()
-	r.wantNot(strings.ToLower(r.sh("journalctl --no-pager --unit='cotenant*'")), "level=error", "not permitted", "permission denied", "read-only")
+	r.wantNot(strings.ToLower(r.sh("journalctl --no-pager --unit='cotenant*'")), "level=error", "not permitted", "permission denied", "read-only", "failed with result 'exit-code'")
 
 	r.wantAStartingJobSpared(func() { r.sh("systemctl restart cotenantd") })
 	r.sh(applyPatch+" -R && make -C %s/.. uninstall PREFIX=/usr", r.Products)
@@ -96,6 +97,7 @@ func TestTheClockJumps(t *testing.T) {
 	r.across(func() {
 		jobs = strings.Fields(r.sh("squeue -ho %i"))
 		for _, by := range []time.Duration{2 * time.Hour, -4 * time.Hour, 2 * time.Hour} {
+			t.Log("a jump of", by)
 			jump(by)
 			for _, job := range jobs {
 				sampled := r.report(job).Usage.Seconds
