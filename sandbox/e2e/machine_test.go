@@ -96,7 +96,8 @@ func TestTheClockJumps(t *testing.T) {
 	var jobs []string
 	r.across(func() {
 		jobs = strings.Fields(r.sh("squeue -ho %i"))
-		for _, by := range []time.Duration{2 * time.Hour, -4 * time.Hour, 2 * time.Hour} {
+		// It ends ahead, since Slurm's own timers wait for a clock that was set back to catch up.
+		for _, by := range []time.Duration{-2 * time.Hour, 4 * time.Hour} {
 			t.Log("a jump of", by)
 			jump(by)
 			for _, job := range jobs {
@@ -104,6 +105,7 @@ func TestTheClockJumps(t *testing.T) {
 				r.await(fmt.Sprintf("samples of job %s after a jump of %v", job, by), func() bool { return r.report(job).Usage.Seconds > sampled+2 })
 			}
 		}
+		t.Log("new jobs")
 	})
 	elapsed := time.Since(began).Seconds() // by the monotonic clock
 	for _, job := range jobs {
