@@ -4,6 +4,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -228,8 +229,17 @@ func TestAFatalSignalWaitsForTheAgent(t *testing.T) {
 			j := newJob(t, meter.Settings{TerminateOnSignal: true})
 			c := j.process()
 			pid := c.command.Process.Pid
+			var heard atomic.Bool
+			bell, err := meter.NewBell(0, func() { heard.Store(heard.Load() || slices.Equal(j.page.Dying(), []int{pid})) })
+			if err == nil {
+				defer bell.Close()
+				_, err = bell.Watch(j.page)
+			}
+			if err != nil {
+				t.Fatal(err)
+			}
 			c.signal(syscall.SIGTERM)
-			eventually(t, "it is listed", func() bool { return slices.Equal(j.page.Dying(), []int{pid}) })
+			eventually(t, "it rings, and is listed", heard.Load)
 			if acknowledge {
 				j.page.Acknowledge(pid)
 				if dying := j.page.Dying(); len(dying) > 0 {
