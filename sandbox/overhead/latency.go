@@ -11,11 +11,20 @@ import (
 )
 
 func (b bench) latency() error {
-	return b.onPair(func(o *cluster.Options) { o.MIGGPUs = 1 }, func(p pair) {
-		p.compare("srun true, CPU only", b.rounds, func(s *sandbox) time.Duration { return s.time("srun true") })
+	return b.onPair(func(*cluster.Options) {}, func(p pair) {
+		p.compare("srun true, CPU only", b.rounds, timeCPUJob)
 		p.compare("srun true, with a share", b.rounds, func(s *sandbox) time.Duration { return s.time("srun --gres=shard:2 true") })
 		jobs := map[*sandbox]string{p.stock: p.stock.allocate("--gres=shard:2"), p.ours: p.ours.allocate("--gres=shard:2")}
 		p.compare("a step in a share job", b.rounds, func(s *sandbox) time.Duration { return s.time("srun --jobid=%s true", jobs[s]) })
+	})
+}
+
+func timeCPUJob(s *sandbox) time.Duration { return s.time("srun true") }
+
+// migLatency is apart because every job on a node with a MIG GPU is kept from others' instances.
+func (b bench) migLatency() error {
+	return b.onPair(func(o *cluster.Options) { o.MIGGPUs = 1 }, func(p pair) {
+		p.compare("CPU only, beside a MIG GPU", b.rounds, timeCPUJob)
 		fmt.Printf("%-30s %s, with a driver that takes no time\n", "prolog to a MIG instance", migPrologs(p.ours, min(b.rounds, 40)))
 	})
 }

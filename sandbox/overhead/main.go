@@ -26,7 +26,8 @@ type benchCase struct {
 }
 
 var cases = []benchCase{
-	{"latency", "one job, step or submission at a time", bench.latency},
+	{"latency", "one job or step at a time", bench.latency},
+	{"mig", "the same on a node with a GPU in MIG mode", bench.migLatency},
 	{"start", "the start of a program that never uses CUDA", bench.programStart},
 	{"submit", "many submissions", bench.submissions},
 	{"drain", "many short share jobs", bench.drain},
@@ -38,7 +39,7 @@ var cases = []benchCase{
 func main() {
 	var b bench
 	flag.StringVar(&b.products, "products", "bin", "the folder that make builds into")
-	flag.IntVar(&b.rounds, "rounds", 200, "timings a side, for latency")
+	flag.IntVar(&b.rounds, "rounds", 200, "timings a side, for latency and mig")
 	flag.IntVar(&b.jobs, "jobs", 1000, "jobs in a batch, for submit, drain and calls")
 	flag.IntVar(&b.batches, "batches", 3, "batches a side, for submit and drain")
 	flag.Usage = usage
