@@ -68,12 +68,14 @@ type coder struct {
 	get   func(in string, into reflect.Value) (string, error)
 }
 
-func readVarint(in string) (uint64, string, error) {
-	number, size := binary.Uvarint([]byte(in[:min(len(in), binary.MaxVarintLen64)]))
-	if size <= 0 {
-		return 0, "", errDamaged
+// readVarint is binary.Uvarint for a string, which that would have to copy.
+func readVarint(in string) (number uint64, rest string, err error) {
+	for i := range min(len(in), binary.MaxVarintLen64) {
+		if number |= uint64(in[i]&0x7f) << (7 * i); in[i] < 0x80 {
+			return number, in[i+1:], nil
+		}
 	}
-	return number, in[size:], nil
+	return 0, "", errDamaged
 }
 
 func readSized(in string) (body, rest string, err error) {
