@@ -58,6 +58,10 @@ func (p pair) compare(what string, rounds int, measure func(*sandbox) time.Durat
 		p.ours.settle()
 		times[s] = append(times[s], measure(s))
 	}
+	p.print(what, times)
+}
+
+func (p pair) print(what string, times map[*sandbox]timings) {
 	if p.stock.err == nil && p.ours.err == nil {
 		fmt.Printf("%-30s stock %-27s cotenant %-27s %s\n", what, times[p.stock], times[p.ours], ratio(times[p.ours], times[p.stock]))
 	}

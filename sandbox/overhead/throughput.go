@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
@@ -12,13 +13,27 @@ func (b bench) roomForJobs(o *cluster.Options) {
 	o.SlurmConf = append(o.SlurmConf, fmt.Sprint("MaxArraySize=", b.jobs+1), fmt.Sprint("MaxJobCount=", (2*b.batches+1)*b.jobs+1000))
 }
 
-// submissions holds its jobs, so that only submitting is timed.
+// submissions holds its jobs, so that only submitting is timed. The sides take short turns within a
+// batch, so that both meet the same noise.
 func (b bench) submissions() error {
+	const perTurn = 10
 	return b.onPair(b.roomForJobs, func(p pair) {
-		p.compare(fmt.Sprint(b.jobs, " submissions"), b.batches, func(s *sandbox) time.Duration {
-			defer s.sh("scancel --partition=gpu")
-			return s.time("for i in $(seq %d); do sbatch --quiet --hold --gres=shard:2 --wrap=true || exit; done", b.jobs)
-		})
+		times := map[*sandbox]timings{}
+		for range b.batches {
+			took, sides := map[*sandbox]time.Duration{}, []*sandbox{p.stock, p.ours}
+			for left := b.jobs; left > 0; left -= perTurn {
+				for _, s := range sides {
+					took[s] += s.time("for i in $(seq %d); do sbatch --quiet --hold --gres=shard:2 --wrap=true || exit; done", min(left, perTurn))
+				}
+				slices.Reverse(sides)
+			}
+			for _, s := range sides {
+				times[s] = append(times[s], took[s])
+				s.sh("scancel --partition=gpu")
+				s.settle()
+			}
+		}
+		p.print(fmt.Sprint(b.jobs, " submissions"), times)
 	})
 }
 
