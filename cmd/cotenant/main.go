@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"runtime/debug"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -54,6 +55,9 @@ Records come from sacct, from the agent on this host, or from a saved dump of sa
   cotenant summary -S now-7days --html week.html`,
 		SilenceUsage:  true,
 		SilenceErrors: true,
+	}
+	if build, ok := debug.ReadBuildInfo(); ok {
+		root.Version = build.Main.Version // Go takes it from git
 	}
 	colour := colourChoice("auto")
 	root.PersistentFlags().Var(&colour, "color", "use colour: auto (on a terminal, unless NO_COLOR is set), always or never")
