@@ -1,5 +1,6 @@
-# A plugin loads only into the Slurm release whose spank.h it was built with.
-SLURM_CFLAGS ?=
+# A plugin loads only into the Slurm release whose spank.h it was built with: by default, that of the sbatch on PATH.
+SLURM_PREFIX := $(patsubst %/bin/sbatch,%,$(filter-out /usr/bin/sbatch,$(realpath $(shell command -v sbatch || :))))
+export SLURM_CFLAGS ?= $(if $(wildcard $(SLURM_PREFIX)/include/slurm/spank.h),-I$(SLURM_PREFIX)/include)
 SPANK_SOURCES := $(wildcard spank/*.c) agent/confine/step/confine.c
 PRODUCTS += bin/spank_cotenant.so bin/libcotenant_step.so bin/cotenant-prolog bin/cotenant-epilog
 

@@ -12,6 +12,8 @@ SLURM_RELEASE := $(shell echo SLURM_VERSION_NUMBER | $(CC) $(SLURM_CFLAGS) -E -P
 	{ read -r number; printf '%d.%02d' $$((number >> 16)) $$((number >> 8 & 255)); })
 bin/spank_cotenant.so: build/for-slurm-$(SLURM_RELEASE)
 build/for-slurm-$(SLURM_RELEASE):
+	@[ $(SLURM_RELEASE) != 0.00 ] || { echo "Slurm's headers are missing. Install them (libslurm-dev or slurm-devel)," \
+		"or add SLURM_CFLAGS=-IDIR if slurm/spank.h is in DIR." >&2; exit 1; }
 	@mkdir -p build && rm -f build/for-slurm-* && touch $@
 
 .PHONY: install install-cotenant install-sandbox uninstall packages test-packages

@@ -186,6 +186,18 @@ func TestInstallKeepsTheSitesSettings(t *testing.T) {
 	}
 }
 
+func TestThePluginIsBuiltForTheSlurmOnPath(t *testing.T) {
+	t.Parallel()
+	prefix := t.TempDir()
+	cmd := exec.Command("sh", "-ec", `install -D /bin/true $0/bin/sbatch; install -D /dev/null $0/include/slurm/spank.h
+		echo '#define SLURM_VERSION_NUMBER 0x190b01' >$0/include/slurm/slurm_version.h
+		PATH=$0/bin:$PATH env -u SLURM_CFLAGS -u MAKEFLAGS make --dry-run -C ../.. bin/spank_cotenant.so`, prefix)
+	output, err := cmd.CombinedOutput()
+	if err != nil || !strings.Contains(string(output), "for-slurm-25.11") || !strings.Contains(string(output), "-I"+prefix+"/include") {
+		t.Errorf("%v\n%s", err, output)
+	}
+}
+
 func wantValidUnits(t *testing.T, prefix string) {
 	if _, err := exec.LookPath("systemd-analyze"); err != nil {
 		t.Skip("this needs systemd-analyze")
