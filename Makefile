@@ -72,3 +72,8 @@ clean:
 SOAK_JOBS ?= 5000
 soak: all
 	COTENANT_SOAK_JOBS=$(SOAK_JOBS) $(GO) test -count=1 -v -timeout 3h -run TestSoak ./sandbox/e2e
+
+# Needs root and strace.
+.PHONY: test-kills
+test-kills: all
+	COTENANT_KILLS=1 $(GO) test -count=1 -v -timeout 1h -parallel 3 -run TestAgentKilledAtEveryStep ./sandbox/e2e
