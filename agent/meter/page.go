@@ -46,16 +46,22 @@ const pageSize = int(unsafe.Sizeof(layout{}))
 // Create makes a blank page that only uid can use, in place of any file at path.
 // The folder must be writable by the agent alone. The caller removes the file when the job ends.
 func Create(path string, uid int, s Settings) (*Page, error) {
-	if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
+	// It gets its name last, or an agent killed meanwhile would take up a page that the job cannot open.
+	draft := path + ".new"
+	if err := os.Remove(draft); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, fmt.Errorf("replace the meter page: %w", err)
 	}
-	page, err := open(path, os.O_CREATE|os.O_EXCL, s)
+	page, err := open(draft, os.O_CREATE|os.O_EXCL, s)
 	if err != nil {
 		return nil, err
 	}
 	if err := page.file.Chown(uid, -1); err != nil {
-		return nil, errors.Join(fmt.Errorf("give the meter page to its user: %w", err), page.Close(), os.Remove(path))
+		return nil, errors.Join(fmt.Errorf("give the meter page to its user: %w", err), page.Close(), os.Remove(draft))
 	}
+	if err := os.Rename(draft, path); err != nil {
+		return nil, errors.Join(err, page.Close(), os.Remove(draft))
+	}
+	page.path = path
 	return page, nil
 }
 
