@@ -14,7 +14,7 @@ import (
 )
 
 // stepCalls are the system calls by which the agent takes a request, ends a program, or changes what outlives it.
-const stepCalls = "accept4,waitid,kill,mkdirat,mknodat,renameat,renameat2,linkat,symlinkat,unlinkat,fchown,fchownat,fchmod,fchmodat,ftruncate,fsync,fdatasync"
+const stepCalls = "accept4,waitid,kill,mkdirat,mknodat,renameat,renameat2,linkat,symlinkat,unlinkat,fchown,fchownat,fchmod,fchmodat,fallocate,ftruncate,fsync,fdatasync"
 
 var (
 	tracedCall = regexp.MustCompile(`(\w+)\((.*)\(DELAYED\)$`)
