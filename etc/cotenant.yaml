@@ -131,7 +131,8 @@ pack:
   dir: /var/lib/cotenant-pack
   history: 30d     # of runs to learn from
   refresh: 30s     # how often it reads accounting, and samples the demand for GPUs
-  speed_model: ""  # a file of the site's own fitted values; empty for those that ship. Agents read it too.
+  speed_model: ""  # a file of the site's own fitted values; empty for those that ship.
+  refine: true     # those values further, from the runs under MPS in the history
   # Steer new batch jobs to the node where they fit best. Without it, jobs are only sized.
   steer: true
   hold: 3s         # the longest that a new job waits for that

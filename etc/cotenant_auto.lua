@@ -145,6 +145,9 @@ function Past:accepted(job)
 	if row.use then
 		mark(job, "use", row.use)
 	end
+	if row.mode and self.asked_mode == "auto" and not self.mig_reason then
+		mark(job, "mode", row.mode)
+	end
 	if entry.name == "shard" then
 		hold(job, self.asked_mode)
 	end

@@ -14,6 +14,7 @@ type Pack struct {
 	History    time.Duration `mapstructure:"history"`
 	Refresh    time.Duration `mapstructure:"refresh"`
 	SpeedModel string        `mapstructure:"speed_model"`
+	Refine     bool          `mapstructure:"refine"`
 
 	Steer    bool          `mapstructure:"steer"`
 	Hold     time.Duration `mapstructure:"hold"`
@@ -23,7 +24,7 @@ type Pack struct {
 
 func packDefaults() Pack {
 	return Pack{
-		Dir: "/var/lib/cotenant-pack", History: 30 * day, Refresh: 30 * time.Second,
+		Dir: "/var/lib/cotenant-pack", History: 30 * day, Refresh: 30 * time.Second, Refine: true,
 		Steer: true, Hold: 3 * time.Second, SteerFor: 10 * time.Second, MaxCalls: 20,
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"cotenant/agent/pack/mode"
 	"cotenant/agent/pack/place"
 	"cotenant/agent/pack/profile"
 	"cotenant/agent/share"
@@ -126,11 +125,11 @@ func (b *board) describe(job slurm.Queued) place.Job {
 	case b.Mode == share.MPS:
 		c.Mode = share.MPS
 	case b.Mode == share.Auto && len(plainModes(b.MPS)) > 1:
-		// As the agent will choose, beside one neighbour: with no history, MPS at the job's share.
-		if known.Use == nil {
+		// As the agent will choose: with no history, MPS at the job's share.
+		if advice := job.Marks.Advice; advice == nil {
 			c.Mode = share.MPS
-		} else if choice := mode.Choose(b.model, mode.Site{Allowed: plainModes(b.MPS)}, known.Profile, 0.5); choice.Mode == share.MPS {
-			c.Mode, c.Cap = share.MPS, choice.Cap
+		} else if advice.Mode == share.MPS {
+			c.Mode, c.Cap = share.MPS, advice.Cap
 		}
 	}
 	return c

@@ -25,6 +25,14 @@ type Known struct {
 type Catalog struct {
 	mu    sync.Mutex
 	users map[int]*shelf
+	watts map[string]float64
+}
+
+// SetPowerLimits gives watts by type of GPU, by which the power of runs added from now on is judged.
+func (c *Catalog) SetPowerLimits(watts map[string]float64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.watts = watts
 }
 
 // shelf is one user's, so that a new run costs no more than that user's profiles.
@@ -73,6 +81,7 @@ func (c *Catalog) Add(run share.Run) {
 		// It ended before the first sample, but the interposer sees every allocation.
 		run.Usage.GPUMemory = &share.Stat{Peak: float64(kernels.MemoryPeak), Seconds: run.Usage.Seconds}
 	}
+	s.book.PowerLimits = c.watts
 	s.book.Add(run)
 	for _, key := range profile.IdentityOf(run.Job).Keys() {
 		s.hosts[key] = s.hosts[key].with(run)

@@ -21,6 +21,8 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"cotenant/agent/config"
+	"cotenant/agent/pack/refine"
+	"cotenant/agent/pack/speed"
 	"cotenant/agent/slurm"
 )
 
@@ -43,9 +45,11 @@ type Scheduler struct {
 	// Guard makes sure that another process will call Lift if this one dies. It is called before each steering.
 	Guard func() error
 
-	policy  policy
-	catalog Catalog
-	outlook atomic.Pointer[outlook]
+	catalog    Catalog
+	given      speed.Model                 // the site's own, or the one that ships
+	model      atomic.Pointer[speed.Model] // that, refined
+	conditions atomic.Pointer[conditions]
+	site       atomic.Pointer[refine.Site] // nil until slurmctld has answered
 
 	// Used by one goroutine.
 	calls            budget
@@ -60,10 +64,26 @@ func New(cfg config.Config, log logrus.FieldLogger, guard func() error) (*Schedu
 	model, err := cfg.Pack.Model()
 	s := &Scheduler{
 		Config: cfg, Slurm: slurm.Client{BinDir: cfg.SlurmBinDir}, Log: log, Guard: guard,
-		policy: policy{Config: cfg, model: model}, calls: budget{perSecond: float64(cfg.Pack.MaxCalls)},
+		given: model, calls: budget{perSecond: float64(cfg.Pack.MaxCalls)},
 	}
-	s.outlook.Store(&outlook{})
+	s.model.Store(&model)
+	s.conditions.Store(&conditions{})
 	return s, err
+}
+
+func (s *Scheduler) policy() policy { return policy{Config: s.Config, model: *s.model.Load()} }
+
+// tellLearner passes on what only slurmctld knows.
+func (s *Scheduler) tellLearner(now snapshot) {
+	s.catalog.SetPowerLimits(powerLimits(now.nodes))
+	site := refine.Site{OneServer: s.Config.MPS.MultiUser}
+	for _, job := range now.jobs {
+		if !job.Pending() && job.Shards+job.MPS > 0 {
+			nodes, _ := slurm.ExpandHosts(job.NodeList)
+			site.AddRunning(nodes, job.Start)
+		}
+	}
+	s.site.Store(&site)
 }
 
 func (s *Scheduler) path(name string) string { return filepath.Join(s.Config.Pack.Dir, name) }
@@ -119,12 +139,12 @@ func sleep(ctx context.Context, length time.Duration) bool {
 // learnLoop is apart from steering, since slurmdbd can take minutes to answer.
 func (s *Scheduler) learnLoop(ctx context.Context) {
 	learner, stale := s.newLearner(), map[int]bool{}
-	var written *outlook
+	var written *conditions
 	var rewritten time.Time
 	for pause := time.Duration(0); sleep(ctx, pause); {
 		maps.Copy(stale, learner.catchUp(ctx))
-		o := s.outlook.Load()
-		if written == nil || !o.equal(*written) || time.Since(rewritten) > time.Hour {
+		o := s.conditions.Load()
+		if learner.refine() || written == nil || !o.equal(*written) || time.Since(rewritten) > time.Hour {
 			for _, uid := range s.catalog.Users() {
 				stale[uid] = true
 			}
@@ -141,7 +161,7 @@ func (s *Scheduler) learnLoop(ctx context.Context) {
 	}
 }
 
-func (s *Scheduler) writeTables(stale map[int]bool, o outlook, first bool) error {
+func (s *Scheduler) writeTables(stale map[int]bool, o conditions, first bool) error {
 	for uid := range stale {
 		if err := s.writeTable(uid, o); err != nil {
 			return err
@@ -199,7 +219,8 @@ func (s *Scheduler) pass(ctx context.Context) (due time.Time, rest time.Duration
 		return began, retryPause, false
 	}
 	if refresh {
-		s.outlook.Store(new(s.demand.sample(now.nodes, now.jobs, &s.catalog, s.policy.model)))
+		s.tellLearner(now)
+		s.conditions.Store(new(s.demand.sample(now.nodes, now.jobs, &s.catalog, *s.model.Load())))
 		s.demand.sampled = time.Now()
 		s.nodes = len(slices.DeleteFunc(now.nodes, func(node slurm.Node) bool { return len(offered(node)) == 0 }))
 	}

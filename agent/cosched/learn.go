@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"cotenant/agent/api"
+	"cotenant/agent/pack/refine"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 	"cotenant/agent/summary"
@@ -22,6 +23,8 @@ const (
 	// noAccountingPause is how often a cluster without slurmdbd is asked again.
 	noAccountingPause = 10 * time.Minute
 	agentTimeout      = 10 * time.Second
+	// refinePause is how often the speed model is fitted again.
+	refinePause = 10 * time.Minute
 )
 
 // learner reads ended runs into the catalog: from sacct, and at once from any agent on this host.
@@ -30,6 +33,8 @@ type learner struct {
 	sacctSince, nextSacct time.Time
 	caughtUp              bool                 // accounting has been read, if there is any
 	agents                map[string]agentSeen // by run_dir
+	ledger                refine.Ledger
+	nextRefine            time.Time
 }
 
 type agentSeen struct{ changed, asked time.Time }
@@ -38,11 +43,18 @@ func (s *Scheduler) newLearner() *learner {
 	return &learner{Scheduler: s, sacctSince: time.Now().Add(-s.Config.Pack.History), agents: map[string]agentSeen{}}
 }
 
+func (l *learner) add(run share.Run) {
+	l.catalog.Add(run)
+	if l.Config.Pack.Refine {
+		l.ledger.Add(run)
+	}
+}
+
 // catchUp returns the users of whom it has read a run.
 func (l *learner) catchUp(ctx context.Context) map[int]bool {
 	users := map[int]bool{}
 	add := func(run share.Run) {
-		l.catalog.Add(run)
+		l.add(run)
 		users[run.UID] = true
 	}
 	for _, dir := range l.Config.RunDirs() {
@@ -53,6 +65,7 @@ func (l *learner) catchUp(ctx context.Context) map[int]bool {
 		return users
 	}
 	l.catalog.Forget(now.Add(-l.Config.Pack.History))
+	l.ledger.Forget(now.Add(-l.Config.Pack.History))
 	err := l.fromSacct(ctx, add)
 	l.nextSacct = time.Now().Add(l.Config.Pack.Refresh)
 	switch {
@@ -65,6 +78,21 @@ func (l *learner) catchUp(ctx context.Context) map[int]bool {
 		l.Log.WithError(err).Warn("cannot learn from accounting now")
 	}
 	return users
+}
+
+// refine fits the speed model if that is due, and tells whether it has changed.
+func (l *learner) refine() bool {
+	site := l.site.Load()
+	if !l.caughtUp || site == nil || time.Now().Before(l.nextRefine) {
+		return false
+	}
+	l.nextRefine = time.Now().Add(refinePause)
+	result := l.ledger.Refine(l.given, *site)
+	if *l.model.Swap(&result.Model) == result.Model {
+		return false
+	}
+	l.Log.Info("speed model: ", result)
+	return true
 }
 
 // fromAgent asks only when a job has come or gone, which shows in the agent's folder of jobs.

@@ -114,7 +114,7 @@ func (s *Scheduler) steer(ctx context.Context, now snapshot) (o outcome, err err
 		}
 	}
 	if len(waiting) > 0 {
-		plan(s.policy, &s.catalog, now, waiting, exclusions, func(d decision) bool { return s.apply(ctx, d, &o) })
+		plan(s.policy(), &s.catalog, now, waiting, exclusions, func(d decision) bool { return s.apply(ctx, d, &o) })
 	}
 	return o, nil
 }
@@ -196,7 +196,6 @@ func (s *Scheduler) Lift(ctx context.Context, by time.Time) (lifted int, err err
 
 // DryRun makes one pass as if every pending share job were ready to start, and only prints it.
 func (s *Scheduler) DryRun(ctx context.Context, out io.Writer) error {
-	s.newLearner().catchUp(ctx)
 	began := time.Now()
 	now, err := s.read(ctx, true)
 	if err != nil {
@@ -206,11 +205,15 @@ func (s *Scheduler) DryRun(ctx context.Context, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	read := time.Now()
+	reading, learner := time.Since(began), s.newLearner()
+	s.tellLearner(now)
+	learner.catchUp(ctx)
+	learner.refine()
+	began = time.Now()
 	jobs := slices.DeleteFunc(slices.Clone(now.jobs), func(job slurm.Queued) bool { return !steerable(job) || job.Marks.Steering != nil })
 	var text strings.Builder
 	placed := 0
-	plan(s.policy, &s.catalog, now, jobs, exclusions, func(d decision) bool {
+	plan(s.policy(), &s.catalog, now, jobs, exclusions, func(d decision) bool {
 		if d.node != "" {
 			placed++
 			fmt.Fprintf(&text, "job %s would go to %s: %s\n", d.job.DisplayID, d.node, d.reason)
@@ -218,7 +221,7 @@ func (s *Scheduler) DryRun(ctx context.Context, out io.Writer) error {
 		return true
 	})
 	fmt.Fprintf(&text, "%d of %d pending share jobs have room on %d nodes. Reading took %.2f s and planning %.2f s. Nothing was changed.\n",
-		placed, len(jobs), len(now.nodes), read.Sub(began).Seconds(), time.Since(read).Seconds())
+		placed, len(jobs), len(now.nodes), reading.Seconds(), time.Since(began).Seconds())
 	_, err = io.WriteString(out, text.String())
 	return err
 }

@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"cotenant/agent/config"
-	"cotenant/agent/pack/mode"
 	"cotenant/agent/pack/profile"
 	"cotenant/agent/pack/speed"
 	"cotenant/agent/share"
@@ -40,7 +39,7 @@ func plainModes(mps config.MPS) []share.Mode {
 }
 
 // table is the text of one user's file.
-func (p policy) table(profiles map[profile.Key]Known, o outlook) string {
+func (p policy) table(profiles map[profile.Key]Known, o conditions) string {
 	var text strings.Builder
 	text.WriteString("# Written by `cotenantd coschedule`.\n")
 	for _, key := range slices.Sorted(maps.Keys(profiles)) {
@@ -51,8 +50,8 @@ func (p policy) table(profiles map[profile.Key]Known, o outlook) string {
 	return text.String()
 }
 
-func (p policy) row(known Known, o outlook) []string {
-	size := known.Size(p.model, o.pressure)
+func (p policy) row(known Known, o conditions) []string {
+	size := known.Size(p.model, o.Pressure)
 	if known.CPUs > 0 {
 		size.Reason += fmt.Sprintf("; CPUs needed to keep the GPU fed: %d", known.CPUs)
 	}
@@ -70,14 +69,11 @@ func (p policy) row(known Known, o outlook) []string {
 		return row
 	}
 	row = append(row, fmt.Sprintf("use=busy=%.3f bursty=%t", known.Use.Busy, known.Bursty))
-	if o.jobsPerGPU == 0 { // it can have a GPU to itself, which no slice beats
-		return row
-	}
-	site := mode.Site{
-		Allowed: append(plainModes(p.MPS), share.MIG), Neighbours: o.jobsPerGPU, Typical: new(p.model.Load(speed.Use{Busy: o.typicalBusy})),
-	}
+	// Each node knows whether it may use MPS, so the advice supposes that it may.
+	advice := o.Advise(p.model, known.Profile, share.Timeslice, share.MPS)
+	row = append(row, "mode="+slurm.MarkedAdvice{Mode: advice.Mode, Cap: advice.Cap, Reason: advice.Reason}.String())
 	for _, room := range o.migRoom {
-		if choice := mode.Choose(p.model, site, known.Profile, float64(room.shards)/float64(room.of)); choice.Mode == share.MIG {
+		if choice, better := o.OnSlice(p.model, known.Profile, float64(room.shards)/float64(room.of), plainModes(p.MPS)...); better {
 			row = append(row, fmt.Sprintf("mig_%d_of_%d=%s", room.shards, room.of, slurm.MarkText(choice.Reason)))
 		}
 	}
@@ -85,9 +81,9 @@ func (p policy) row(known Known, o outlook) []string {
 }
 
 // writeTable replaces one user's file, if it would change.
-func (s *Scheduler) writeTable(uid int, o outlook) error {
+func (s *Scheduler) writeTable(uid int, o conditions) error {
 	path := filepath.Join(s.Config.Pack.Dir, usersDir, strconv.Itoa(uid))
-	text := s.policy.table(s.catalog.Of(uid), o)
+	text := s.policy().table(s.catalog.Of(uid), o)
 	if old, _ := os.ReadFile(path); string(old) == text {
 		return nil
 	}

@@ -11,6 +11,7 @@ import (
 
 	"cotenant/agent/config"
 	"cotenant/agent/filter"
+	"cotenant/agent/pack/outlook"
 	"cotenant/agent/pack/speed"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
@@ -30,7 +31,7 @@ print(job.admin_comment)
 const asksAuto = `spank_job_env = { [0] = "_SLURM_SPANK_OPTION_cotenant_gpu_share=Auto" }, `
 
 // submit gives a job to the filter on a node of 16 cores and 64,000 MiB, with one plain GPU and one in MIG mode.
-func submit(t *testing.T, catalog *Catalog, o outlook, heartbeat, fields string) string {
+func submit(t *testing.T, catalog *Catalog, o conditions, heartbeat, fields string) string {
 	t.Helper()
 	if _, err := exec.LookPath("lua"); err != nil {
 		t.Skip("lua is not installed")
@@ -65,29 +66,29 @@ func TestAutoSizes(t *testing.T) {
 	}
 	for name, c := range map[string]struct {
 		runs   []share.Run
-		o      outlook
+		o      conditions
 		fields string
 		want   []string
 	}{
-		"no history":     {nil, outlook{}, "", []string{"shard:a:8 cpus=8 mem=32000", "no earlier run"}},
-		"another user's": {[]share.Run{ranAs("train", 0.1, func(run *share.Run) { run.UID = 8 })}, outlook{}, "", []string{"shard:a:8 "}},
-		"by memory":      {[]share.Run{ranAs("train", 0.1)}, outlook{}, "", []string{"shard:a:2 cpus=2 mem=8000", "peaked at 10"}},
-		"by compute":     {[]share.Run{ranAs("train", 1)}, outlook{}, "", []string{"shard:a:8 "}},
-		"under pressure": {[]share.Run{ranAs("train", 1)}, outlook{pressure: 1}, "", []string{"shard:a:3 ", "demand forecast at 100%"}},
-		"a similar name": {[]share.Run{ranAs(odd, 0.1)}, outlook{}, "name = " + filter.Quote(strings.Replace(odd, "12", "3", 1)), []string{"similar name"}},
+		"no history":     {nil, conditions{}, "", []string{"shard:a:8 cpus=8 mem=32000", "no earlier run"}},
+		"another user's": {[]share.Run{ranAs("train", 0.1, func(run *share.Run) { run.UID = 8 })}, conditions{}, "", []string{"shard:a:8 "}},
+		"by memory":      {[]share.Run{ranAs("train", 0.1)}, conditions{}, "", []string{"shard:a:2 cpus=2 mem=8000", "peaked at 10"}},
+		"by compute":     {[]share.Run{ranAs("train", 1)}, conditions{}, "", []string{"shard:a:8 "}},
+		"under pressure": {[]share.Run{ranAs("train", 1)}, conditions{Outlook: outlook.Outlook{Pressure: 1}}, "", []string{"shard:a:2 ", "demand forecast at 100%"}},
+		"a similar name": {[]share.Run{ranAs(odd, 0.1)}, conditions{}, "name = " + filter.Quote(strings.Replace(odd, "12", "3", 1)), []string{"similar name"}},
 		"by command": {
 			[]share.Run{ranAs("train", 0.1, func(run *share.Run) { run.Command = "/x/a.sh 1" }), ranAs("train", 1), ranAs("train", 1)},
-			outlook{}, `argv = { [0] = "./a.sh" }`, []string{"shard:a:2 "},
+			conditions{}, `argv = { [0] = "./a.sh" }`, []string{"shard:a:2 "},
 		},
-		"the user's others":    {[]share.Run{ranAs("a", 0.1), ranAs("b", 0.1), ranAs("c", 0.1)}, outlook{}, "", []string{"shard:a:2 ", "your other jobs"}},
-		"more than a GPU has":  {[]share.Run{ranAs("train", 0.1, outOfMemory)}, outlook{}, "", []string{"shard:a:8 ", "ran out of GPU memory"}},
-		"a MIG size holds it":  {[]share.Run{ranAs("train", 0.1)}, outlook{}, `tres_per_node = "gres/shard:m"`, []string{"shard:m:4 "}},
-		"hungry for CPUs":      {[]share.Run{ranAs("train", 0.1, needs(6))}, outlook{}, "", []string{"shard:a:2 cpus=6", "GPU fed: 6"}},
-		"frugal with CPUs":     {[]share.Run{ranAs("train", 1, needs(1))}, outlook{}, "", []string{"shard:a:8 cpus=1"}},
-		"more CPUs than exist": {[]share.Run{ranAs("train", 0.1, needs(40))}, outlook{}, "", []string{"cpus=15"}},
-		"the owner's CPUs":     {[]share.Run{ranAs("train", 0.1, needs(6))}, outlook{}, "cpus_per_task = 3", []string{"cpus=3"}},
+		"the user's others":    {[]share.Run{ranAs("a", 0.1), ranAs("b", 0.1), ranAs("c", 0.1)}, conditions{}, "", []string{"shard:a:2 ", "your other jobs"}},
+		"more than a GPU has":  {[]share.Run{ranAs("train", 0.1, outOfMemory)}, conditions{}, "", []string{"shard:a:8 ", "ran out of GPU memory"}},
+		"a MIG size holds it":  {[]share.Run{ranAs("train", 0.1)}, conditions{}, `tres_per_node = "gres/shard:m"`, []string{"shard:m:4 "}},
+		"hungry for CPUs":      {[]share.Run{ranAs("train", 0.1, needs(6))}, conditions{}, "", []string{"shard:a:2 cpus=6", "GPU fed: 6"}},
+		"frugal with CPUs":     {[]share.Run{ranAs("train", 1, needs(1))}, conditions{}, "", []string{"shard:a:8 cpus=1"}},
+		"more CPUs than exist": {[]share.Run{ranAs("train", 0.1, needs(40))}, conditions{}, "", []string{"cpus=15"}},
+		"the owner's CPUs":     {[]share.Run{ranAs("train", 0.1, needs(6))}, conditions{}, "cpus_per_task = 3", []string{"cpus=3"}},
 		"host memory": {
-			[]share.Run{ranAs("train", 0.1, func(run *share.Run) { run.Usage.RSS = &share.Stat{Peak: 16000 << 20} })}, outlook{}, "", []string{"mem=20000"},
+			[]share.Run{ranAs("train", 0.1, func(run *share.Run) { run.Usage.RSS = &share.Stat{Peak: 16000 << 20} })}, conditions{}, "", []string{"mem=20000"},
 		},
 	} {
 		got := submit(t, catalogOf(c.runs...), c.o, "", asksAuto+c.fields)
@@ -104,9 +105,10 @@ func TestAutoSizes(t *testing.T) {
 
 func TestMIGOnlyInACrowdAndWithRoom(t *testing.T) {
 	catalog, room := catalogOf(ranAs("train", 0.6)), []part{{4, 8}}
-	for want, outlooks := range map[string][]outlook{
-		"shard:m:4 ": {{jobsPerGPU: 2, typicalBusy: 1, migRoom: room}},
-		"shard:a:4 ": {{migRoom: room}, {jobsPerGPU: 2, typicalBusy: 1, migRoom: []part{{1, 8}}}},
+	crowd := outlook.Outlook{JobsPerGPU: 2, TypicalBusy: 1}
+	for want, outlooks := range map[string][]conditions{
+		"shard:m:4 ": {{Outlook: crowd, migRoom: room}},
+		"shard:a:4 ": {{migRoom: room}, {Outlook: crowd, migRoom: []part{{1, 8}}}},
 	} {
 		for _, o := range outlooks {
 			got := submit(t, catalog, o, "", `tres_per_node = "gres/shard:4"`)
@@ -117,17 +119,27 @@ func TestMIGOnlyInACrowdAndWithRoom(t *testing.T) {
 	}
 }
 
+func TestAdviceOnTheModeTravelsWithTheJob(t *testing.T) {
+	catalog := catalogOf(ranAs("train", 0.3))
+	for jobs, wantCap := range map[int]bool{0: false, 6: true} {
+		got := submit(t, catalog, conditions{Outlook: outlook.Outlook{JobsPerGPU: jobs, TypicalBusy: 0.3}}, "", `tres_per_node = "gres/shard:a:1"`)
+		if advice := slurm.ParseMarks(got).Advice; advice == nil || advice.Mode != share.MPS || (advice.Cap < 1) != wantCap {
+			t.Errorf("%d jobs on each GPU:\n%s", jobs, got)
+		}
+	}
+}
+
 func TestWhoIsHeld(t *testing.T) {
 	beat := func(lasts time.Duration) string {
 		return fmt.Sprintf("until=%d hold=3\n", time.Now().Add(lasts).Unix())
 	}
 	const shards = `tres_per_node = "gres/shard:4", `
-	got := submit(t, &Catalog{}, outlook{}, beat(time.Hour), shards+`admin_comment = "ticket=7"`)
+	got := submit(t, &Catalog{}, conditions{}, beat(time.Hour), shards+`admin_comment = "ticket=7"`)
 	if !strings.Contains(got, "delayed\nticket=7 [") || slurm.ParseMarks(got).HeldUntil.IsZero() {
 		t.Errorf("not held:\n%s", got)
 	}
 	for _, heartbeat := range []string{"", "nonsense", beat(-time.Second)} {
-		if got := submit(t, &Catalog{}, outlook{}, heartbeat, shards); !strings.Contains(got, "prompt\nnil") {
+		if got := submit(t, &Catalog{}, conditions{}, heartbeat, shards); !strings.Contains(got, "prompt\nnil") {
 			t.Errorf("heartbeat %q:\n%s", heartbeat, got)
 		}
 	}
@@ -135,7 +147,7 @@ func TestWhoIsHeld(t *testing.T) {
 		"immediate = 1", "script = false", "priority = 0", "begin_time = 99", `req_nodes = "n1"`, "min_nodes = 2", `features = "a"`,
 		`dependency = "afterok:1"`, "het_job_offset = 0", `tres_per_node = "gres/gpu:a:1"`, "tres_per_node = false",
 	} {
-		if got := submit(t, &Catalog{}, outlook{}, beat(time.Hour), shards+fields); !strings.HasSuffix(got, "\nnil\n") {
+		if got := submit(t, &Catalog{}, conditions{}, beat(time.Hour), shards+fields); !strings.HasSuffix(got, "\nnil\n") {
 			t.Errorf("%s:\n%s", fields, got)
 		}
 	}
@@ -155,7 +167,7 @@ func TestDemandCountsOnlyJobsThatCouldRun(t *testing.T) {
 	jobs := []slurm.Queued{queued(1, "a", "n"), queued(2, "a", ""), queued(3, "a", ""), queued(4, "a", "")}
 	jobs[3].Reason = "Dependency"
 	var d demand
-	if o := d.sample([]slurm.Node{nodeOf("n", 1)}, jobs, &Catalog{}, speed.Fitted()); o.pressure != 1.5 || o.jobsPerGPU != 3 {
+	if o := d.sample([]slurm.Node{nodeOf("n", 1)}, jobs, &Catalog{}, speed.Fitted()); o.Pressure != 1.5 || o.JobsPerGPU != 3 {
 		t.Errorf("%+v", o)
 	}
 }

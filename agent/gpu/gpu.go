@@ -35,6 +35,7 @@ type Device struct {
 	MemoryBytes   uint64
 	ReservedBytes uint64 // kept by the driver; no process can allocate it
 	NearCPUs      cpuset.CPUSet
+	LimitWatts    int // 0 if unknown
 
 	handle        nvml.Device
 	lib           nvml.Interface
@@ -92,6 +93,9 @@ func (d *Driver) describe(index int) (*Device, error) {
 	device.Name, _ = device.handle.GetName()
 	mode, _, ret := device.handle.GetMigMode()
 	device.MIG = ret == nvml.SUCCESS && mode == nvml.DEVICE_MIG_ENABLE
+	if milliwatts, ret := device.handle.GetEnforcedPowerLimit(); ret == nvml.SUCCESS {
+		device.LimitWatts = int(milliwatts / 1000)
+	}
 	device.NearCPUs = device.readAffinity()
 	return device, device.readCapacity()
 }

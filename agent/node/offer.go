@@ -38,6 +38,7 @@ func (n *Node) offer() share.Offer {
 	for _, c := range n.cards {
 		cfg := n.settingsFor(c)
 		gpu := share.GPUOffer{Type: c.gres.Type, Mode: cfg.Mode, Shards: c.gres.Counts["shard"], MPS: c.gres.Counts["mps"], Memory: n.memoryOf(c)}
+		gpu.Watts = c.LimitWatts
 		if cfg.ObserveOnly {
 			gpu.Mode = share.Observed
 		}

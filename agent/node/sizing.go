@@ -5,9 +5,6 @@ import (
 	"fmt"
 	"time"
 
-	"cotenant/agent/pack/mode"
-	"cotenant/agent/pack/profile"
-	"cotenant/agent/pack/speed"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 )
@@ -24,22 +21,14 @@ func (s sizing) watched() bool { return time.Since(s.lastSteered) < watchedFor }
 // past is what earlier runs say of a job, as the submit filter marked it. A user who imitates the
 // mark gains nothing that --gpu-mode and --gpu-limit do not give.
 type past struct {
-	profile profile.Profile
-	model   speed.Model
+	advice  *slurm.MarkedAdvice
+	bursty  bool
 	steered bool
 }
 
 // recall reads a new tenant's marks. No other code sees t yet.
 func (n *Node) recall(t *tenant, marks slurm.Marks) {
-	t.past.steered = marks.Steering != nil || !marks.HeldUntil.IsZero()
-	if marks.Use == nil {
-		return
-	}
-	var err error
-	if t.past.model, err = n.settings().Pack.Model(); err != nil {
-		t.log.WithError(err).Warn("using the speed model that ships")
-	}
-	t.past.profile = profile.Profile{Use: &speed.Use{Busy: marks.Use.Busy}, Bursty: marks.Use.Bursty}
+	t.past = past{advice: marks.Advice, bursty: marks.Use != nil && marks.Use.Bursty, steered: marks.Steering != nil || !marks.HeldUntil.IsZero()}
 }
 
 // announce tells the co-scheduler on which GPU a new job is. The caller holds n.mu.
@@ -52,25 +41,13 @@ func (n *Node) announce(t *tenant) {
 	}
 }
 
-// choose expects the rest of the GPU to fill with shares like the job's.
-func (t *tenant) choose(allowed ...share.Mode) mode.Choice {
-	part := t.seats[0].allocation().Share
-	const mostNeighbours = 7 // where shards are tiny, a GPU is not going to hold one job for each
-	site := mode.Site{Allowed: allowed, Neighbours: min(int(1/part)-1, mostNeighbours)}
-	return mode.Choose(t.past.model, site, t.past.profile, part)
-}
-
 // advise suggests a mode for a job that leaves the choice to us. The caller holds n.mu.
 func (n *Node) advise(t *tenant, in modeInputs) modeChoice {
-	if t.past.profile.Use == nil || !in.mpsIsSafe && !t.past.profile.Bursty {
+	advice := t.past.advice
+	if advice == nil || !in.mpsIsSafe && (advice.Mode == share.MPS || !t.past.bursty) {
 		return modeChoice{}
 	}
-	allowed := []share.Mode{share.Timeslice}
-	if in.mpsIsSafe {
-		allowed = append(allowed, share.MPS)
-	}
-	choice := t.choose(allowed...)
-	return modeChoice{mode: choice.Mode, reason: "by its earlier runs, " + choice.Reason}
+	return modeChoice{mode: advice.Mode, reason: "by its earlier runs, " + advice.Reason}
 }
 
 // adviseLimit gives the ceiling on compute. It is the model's where both the site and the job have
@@ -78,10 +55,10 @@ func (n *Node) advise(t *tenant, in modeInputs) modeChoice {
 func (t *tenant) adviseLimit(in modeInputs, asked float64) float64 {
 	a := t.seats[0].allocation()
 	ours := in.asked == share.Auto && in.configured == share.Auto && in.mpsIsSafe && a.GRES == "shard"
-	if asked > 0 || !ours || a.Mode != share.MPS || t.past.profile.Use == nil {
+	if asked > 0 || !ours || a.Mode != share.MPS || t.past.advice == nil {
 		return asked
 	}
-	limit := max(t.choose(share.MPS).Cap, a.Share)
+	limit := max(t.past.advice.Cap, a.Share)
 	if a.Reason != in.advised.reason {
 		a.Reason += fmt.Sprintf("; by its earlier runs, it gets %.0f%% of threads", 100*limit)
 	}

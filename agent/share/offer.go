@@ -45,6 +45,7 @@ type GPUOffer struct {
 	Mode   Mode   `json:"mode"` // the configured one, or "observed"
 	Shards int    `json:"shards"`
 	MPS    int    `json:"mps,omitempty"`
+	Watts  int    `json:"watts,omitempty"` // its limit
 	Memory
 
 	// For a GPU in MIG mode: its sizes, smallest first, and the shard counts for which there is room now.

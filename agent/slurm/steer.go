@@ -9,14 +9,17 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"cotenant/agent/share"
 )
 
 // Marks are what the submit filter and the co-scheduler have written in a job's AdminComment, each
 // as [cotenant-KIND: TEXT]. They are in lower case, so that they survive sacctmgr.
 type Marks struct {
-	Size string // why --gpu-share=auto chose the job's share
-	MIG  string // why the job was sent to a GPU in MIG mode
-	Use  *MarkedUse
+	Size   string // why --gpu-share=auto chose the job's share
+	MIG    string // why the job was sent to a GPU in MIG mode
+	Use    *MarkedUse
+	Advice *MarkedAdvice
 
 	HeldUntil time.Time // the start time that the filter gave it, for the co-scheduler to have a say
 	Mode      string    // its --gpu-mode, if it was held
@@ -27,6 +30,27 @@ type Marks struct {
 type MarkedUse struct {
 	Busy   float64
 	Bursty bool
+}
+
+// MarkedAdvice is the mode that the speed model chose for a job, should it be the first on its GPU.
+type MarkedAdvice struct {
+	Mode   share.Mode // MPS or time slices
+	Cap    float64    // on its threads, wherever it runs under MPS
+	Reason string
+}
+
+func (a MarkedAdvice) String() string {
+	return fmt.Sprintf("%s cap=%.3f; %s", a.Mode, a.Cap, MarkText(a.Reason))
+}
+
+func parseAdvice(text string) *MarkedAdvice {
+	facts, reason, _ := strings.Cut(text, "; ")
+	a := MarkedAdvice{Reason: capitals.Replace(reason)}
+	_, err := fmt.Sscanf(facts, "%s cap=%f", &a.Mode, &a.Cap)
+	if valid := a.Cap > 0 && a.Cap <= 1 && (a.Mode == share.MPS || a.Mode == share.Timeslice); err != nil || !valid {
+		return nil
+	}
+	return &a
 }
 
 // Steering holds all that is needed to undo itself, so that no other record has to survive a crash.
@@ -57,6 +81,8 @@ func ParseMarks(comment string) (marks Marks) {
 			if _, err := fmt.Sscanf(text, "busy=%f bursty=%t", &use.Busy, &use.Bursty); err == nil && use.Busy >= 0 && use.Busy <= 1 {
 				marks.Use = &use
 			}
+		case "mode":
+			marks.Advice = parseAdvice(text)
 		case "hold":
 			var until int64
 			if _, err := fmt.Sscanf(text, "until=%d mode=%s", &until, &marks.Mode); err == nil {

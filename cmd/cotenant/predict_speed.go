@@ -12,7 +12,6 @@ import (
 	"cotenant/agent/config/site"
 	"cotenant/agent/pack/speed"
 	"cotenant/agent/pack/table"
-	"cotenant/cmd/text"
 )
 
 const maxJobsInMix = 256
@@ -58,46 +57,6 @@ CSV may be - for standard input.`,
 		},
 	}
 	cmd.Flags().StringVar(&modelFile, "model", "", "use the values in `FILE`, from cotenant predict fit")
-	addJSONFlag(cmd)
-	return cmd
-}
-
-func predictFitCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:   "fit CSV",
-		Short: "Refine the speed model with your own measurements",
-		Long: `Read the columns of cotenant predict speed, with the measured speed of the jobs for which you have
-it, and print the model as JSON. It starts from the shipped values, and a few rows move them little.`,
-		Example: "  cotenant predict fit measured.csv > model.json\n  cotenant predict speed --model model.json mixes.csv",
-		Args:    cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			t, err := readTable(cmd, args[0], "mix", "gpu_busy_pct", "thread_pct", "speed")
-			if err != nil {
-				return err
-			}
-			mixes, rows, err := readMixes(t)
-			if err != nil {
-				return err
-			}
-			known := 0
-			for m := range mixes {
-				mixes[m].Speeds = slices.Repeat([]float64{math.NaN()}, len(rows[m]))
-				for job, row := range rows[m] {
-					if measured := t.Rows[row].Optional("speed", 0, 2); measured != nil {
-						mixes[m].Speeds[job] = *measured
-						known++
-					}
-				}
-			}
-			if t.Err() != nil {
-				return t.Err()
-			}
-			if known == 0 {
-				return fmt.Errorf("%s has no measured speed to learn from: fill in that column", t.Name)
-			}
-			return text.JSON(cmd.OutOrStdout(), speed.Fitted().Refine(mixes, nil))
-		},
-	}
 	addJSONFlag(cmd)
 	return cmd
 }

@@ -6,6 +6,10 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"cotenant/agent/pack/refine/refinetest"
+	"cotenant/agent/pack/speed"
+	"cotenant/cmd/fleet/fleettest"
 )
 
 func savedAs(t *testing.T, name, content string) string {
@@ -51,6 +55,17 @@ func TestASitesMeasurementsRefineTheModel(t *testing.T) {
 	after := decodeOutput[[]map[string]any](t, "predict", "speed", path, "--model", savedAs(t, "m.json", model))[0]["speed"].(float64)
 	if after >= before || after < 0.4 {
 		t.Errorf("from %v to %v", before, after)
+	}
+}
+
+func TestASitesRecordsRefineTheModel(t *testing.T) {
+	dump := fleettest.Header + "\n"
+	for _, run := range refinetest.Runs(refinetest.Harsh(), fleettest.Epoch, 30) {
+		dump += fleettest.Row(run) + "\n"
+	}
+	out, said, err := invoke(t, "predict", "fit", "--from", savedAs(t, "jobs.txt", dump))
+	if model, bad := speed.Parse([]byte(out)); err != nil || bad != nil || model.Contention <= speed.Fitted().Contention || !strings.Contains(said, "refined from 60 runs") {
+		t.Errorf("got %s%s%v", out, said, err)
 	}
 }
 

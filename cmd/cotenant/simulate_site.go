@@ -24,13 +24,23 @@ type siteTrace struct {
 	memory uint64     // likewise
 
 	jobs             []replay.Job
-	users            map[string]int
+	users            userNumbers
 	held             map[int64]float64 // the change in GPUs held at each second
 	skipped, assumed int
 }
 
+// userNumbers stand in for uids, which a dump from another host does not give.
+type userNumbers map[fleet.Text]int
+
+func (u userNumbers) of(user fleet.Text) int {
+	if _, seen := u[user]; !seen {
+		u[fleet.Text(strings.Clone(string(user)))] = len(u)
+	}
+	return u[user]
+}
+
 func (f *replayFlags) newSiteTrace() (*siteTrace, error) {
-	trace := &siteTrace{users: map[string]int{}, held: map[int64]float64{}}
+	trace := &siteTrace{users: userNumbers{}, held: map[int64]float64{}}
 	if f.busy != "" {
 		busy, err := share.ParsePercent(f.busy)
 		if err != nil {
@@ -84,15 +94,11 @@ func (t *siteTrace) add(record fleet.Job) {
 	if len(t.jobs) > replay.MaxJobs {
 		return
 	}
-	user := string(record.User)
-	if _, seen := t.users[user]; !seen {
-		t.users[strings.Clone(user)] = len(t.users)
-	}
 	start, gpus := record.Start.Unix(), *cmp.Or(record.GPUs, new(1.0))
 	t.held[start] += gpus
 	t.held[start+int64(math.Ceil(*record.Elapsed))] -= gpus
 	job := replay.Job{
-		Identity: profile.Identity{UID: t.users[user], Name: strings.Clone(string(record.Name))},
+		Identity: profile.Identity{UID: t.users.of(record.User), Name: strings.Clone(string(record.Name))},
 		Submit:   float64(start) - *cmp.Or(record.Waited(), new(0.0)), Seconds: *record.Elapsed,
 		GPUs: max(int(math.Ceil(gpus)), 1), Use: t.busy, Memory: t.memory,
 	}

@@ -1,12 +1,16 @@
 package e2e
 
 import (
+	"encoding/json"
+	"errors"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
 
+	"cotenant/agent/pack/speed"
 	"cotenant/agent/share"
 	"cotenant/sandbox/cluster"
 )
@@ -76,6 +80,29 @@ func TestAutoShareLearns(t *testing.T) {
 	if _, err := os.Stat(r.Path("pack", "heartbeat")); err == nil {
 		t.Error("jobs are held for steering on a cluster of one node")
 	}
+}
+
+// By this site's model, narrow kernels delay each other so much that half of the threads is better than all.
+func TestAdvisedCapReachesTheJob(t *testing.T) {
+	model := speed.Fitted()
+	model.BaseWidth, model.BusyWidth, model.Contention, model.Spill, model.CapRelief = 0.15, 0, 3, 0, 0.5
+	text, err := json.Marshal(model)
+	path := filepath.Join(t.TempDir(), "model.json")
+	must(t, errors.Join(err, os.WriteFile(path, text, 0o644)))
+	r := start(t, set("mps.accept_shared_faults=true", "mps.one_user_per_node=true", "pack.speed_model="+path))
+	threads := func(options, work string) string {
+		return strings.TrimSpace(r.sh("srun -J train %s sh -c '%s; echo $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE' 2>/dev/null", options, work))
+	}
+	if got := threads("--gres=shard:2", "gpuload alloc=1G busy=3s >/dev/null"); got != "25" {
+		t.Errorf("with no history: %q%% of threads", got)
+	}
+	r.awaitProfile("train", "mode=mps cap=0.500")
+	for _, c := range [][2]string{{"--gres=shard:2", "50"}, {"--gres=shard:6", "75"}, {"--gres=shard:2 --gpu-limit=30%", "30"}, {"--gres=shard:2 --gpu-mode=mps", "25"}} {
+		if got := threads(c[0], "gpuload alloc=1G busy=1s >/dev/null"); got != c[1] {
+			t.Errorf("%s: %q%% of threads, want %s", c[0], got, c[1])
+		}
+	}
+	r.want(strings.Join(strings.Fields(r.sh("cotenant explain 2")), " "), "up to 50% of its compute", "with 50% of threads")
 }
 
 func TestHeavyJobIsSteeredBesideLight(t *testing.T) {

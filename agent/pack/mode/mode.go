@@ -90,7 +90,7 @@ func bestCap(model speed.Model, mix []speed.Tenant) (best Choice, total float64)
 			best, total = Choice{Mode: share.MPS, Cap: limit, Speed: speeds[0]}, sum(speeds)
 		}
 	}
-	return best.because("its kernels can overlap its neighbours': estimated speed %.2f beside %d, with %.0f%% of threads",
+	return best.because("its kernels can overlap those of its neighbours: estimated speed %.2f beside %d, with %.0f%% of threads",
 		best.Speed, len(mix)-1, 100*best.Cap), total
 }
 

@@ -78,7 +78,7 @@ type engine struct {
 	speeds    truth
 	scheduler *scheduler
 	nodes     []place.Node
-	devices   []device // node by node
+	devices   []device              // node by node
 	queues    map[string][]*running // by type of GPU, since Slurm's backfill lets one type pass another
 	now       float64
 	outcome

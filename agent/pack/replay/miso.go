@@ -39,18 +39,20 @@ func MISO(data *measured.MISO, x Experiment) (Report, error) {
 			}
 		}
 	}
-	report, err := compare(site, speeds, x.traces(data), slices.Concat(ladder, yardsticks))
+	policies := slices.DeleteFunc(slices.Concat(ladder, yardsticks), func(p policy) bool { return p.migGPUs >= x.Nodes*x.GPUsPerNode })
+	report, err := compare(site, speeds, x.traces(data), policies)
 	report.Assumptions = []string{
 		fmt.Sprintf("%d nodes of %d A100 40GB, 8 shards each. Poisson arrivals every %.1f s on average; jobs start in order and never migrate.",
 			x.Nodes, x.GPUsPerNode, x.Interval),
 		"Run times and workloads are MISO's (Li et al., SoCC 2022). Their pairing, the arrivals and the users are synthetic.",
 		fmt.Sprintf("True speeds come from a table of MISO's measured MPS mixes, with its filler jobs taken out. Its mean error on mixes left out is %.3f.",
 			truthError(data)),
-		"Time slices were not measured there. They get the best that the measured busy shares allow: every gap filled, and no cost of switching unless the row says so.",
+		"Time slices were not measured there. They get the best that the measured busy shares allow: even turns, every gap filled, and no cost of switching unless the row says so.",
 		"Stock users ask for exactly the memory that they need, with no margin.",
 		fmt.Sprintf("Jobs recur: cotenant has seen each run %d times on a whole GPU, with the same memory peak and run times that vary by %.0f%% (lognormal).", pastRuns, 100*pastSpread),
 		"cotenant is not told memory bandwidth use. Its speed model was fitted to the same workloads.",
-		"Steering takes no time. CPUs and host memory never run short. No GPU is in MIG mode.",
+		"No GPU is in MIG mode unless the row says so. Speeds there are MISO's, measured one job at a time, and the agent's policy places the instances.",
+		"Steering takes no time, and a job that has to queue is left to Slurm. CPUs and host memory never run short.",
 		fmt.Sprintf("Energy is estimated: %.0f W idle, and each job's measured power above that in proportion to its speed.", idlePower*measured.PowerLimit),
 	}
 	return report, err

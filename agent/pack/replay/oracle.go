@@ -6,13 +6,15 @@ import (
 )
 
 // foresee is no policy of ours but a yardstick for steering. It knows true speeds and the work
-// that each job has left, and takes the GPU, of any node, where the job adds the least to the sum
+// that each job has left, and takes the GPU where the job adds the least to the sum
 // of completion times. It does not know the jobs to come.
 func (e *engine) foresee(job *running) []int {
 	var best []int
 	least := math.Inf(1)
 	for i := range e.devices {
-		if _, gpu := e.gpu(i); gpu.Free < job.request.Shards {
+		node, gpu := e.gpu(i)
+		picked, _ := e.scheduler.rule.Pick(&e.nodes[node], job.request.Shape)
+		if gpu.Free < job.request.Shards || !e.scheduler.anyGPU && picked != i%e.site.GPUsPerNode {
 			continue
 		}
 		e.advance(i)

@@ -13,6 +13,7 @@ type policy struct {
 	mps                     bool // the site runs an MPS daemon with no caps; stock shards otherwise take turns
 	cold                    bool // it starts with no history
 	timeless                bool // it ignores the run times in its history
+	anyGPU                  bool // the oracle is not held to the GPU that Slurm would pick
 	oracle                  bool
 	migGPUs                 int // how many are kept in MIG mode
 	switchCost              float64
@@ -26,6 +27,7 @@ const (
 	Switching = "spread, with the cost of switching"
 	SpreadMPS = "spread, with an MPS daemon"
 	Cotenant  = "cotenant"
+	OneInMIG  = "cotenant, with one GPU in MIG mode"
 	Oracle    = "steering that knows speeds and run times"
 )
 
@@ -43,7 +45,9 @@ var ladder = []policy{
 var yardsticks = []policy{
 	{name: "cotenant, ignoring past run times", spread: true, sizing: true, modes: true, steering: true, timeless: true},
 	{name: "cotenant, with no history", spread: true, sizing: true, modes: true, steering: true, cold: true},
+	{name: OneInMIG, spread: true, sizing: true, modes: true, steering: true, migGPUs: 1},
 	{name: Switching, spread: true, switchCost: speed.SwitchCost},
 	{name: SpreadMPS, spread: true, mps: true},
-	{name: Oracle, mps: true, oracle: true},
+	{name: Oracle, spread: true, mps: true, oracle: true},
+	{name: "the same, and it picks the GPU too", mps: true, oracle: true, anyGPU: true},
 }

@@ -4,6 +4,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"reflect"
+	"slices"
 	"testing"
 
 	"cotenant/agent/pack/measured"
@@ -42,6 +43,17 @@ func TestJobsOfSeveralGPUs(t *testing.T) {
 	report, err := WhatIf(site, []Job{wide, job("a", 0, 100, 0.1, 1)})
 	if got := report.Result(Cotenant); err != nil || got.Completion != (100+109)/2.0 || math.Abs(got.GPUHours*3600-120) > 1e-9 {
 		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
+func TestSpeedsOnSlicesAreTheMeasuredOnes(t *testing.T) {
+	var jobs []*running
+	for _, size := range []int{4, 2, 1} {
+		next := &running{Job: &Job{onSlice: map[int]float64{2: 0.5, 3: 0.6, 4: 0.6, 7: 1}}, instance: instanceFor(size, jobs)}
+		jobs = append(jobs, next)
+	}
+	if got := onSlices(jobs); !slices.Equal(got, []float64{0.6, 0.5, 0.25}) || slices.Contains(migFits(jobs), 2) {
+		t.Errorf("speeds %v, and room for %v", got, migFits(jobs))
 	}
 }
 
@@ -99,6 +111,9 @@ func TestExperiment(t *testing.T) {
 	}
 	if gain, margin := report.Gain(Cotenant, Whole); gain <= 0 || *margin <= 0 || report.Result(Cotenant).Slowdowns[0] < 1-1e-9 {
 		t.Errorf("gain %v +/- %v", gain, *margin)
+	}
+	if on, off := report.Result(OneInMIG).OnMIG, report.Result(Cotenant).OnMIG; on == 0 || off > 0 {
+		t.Errorf("%v jobs on MIG with a GPU in that mode, and %v with none", on, off)
 	}
 	if again, _ := MISO(data, x); !reflect.DeepEqual(report, again) {
 		t.Error("the same seeds gave different figures")

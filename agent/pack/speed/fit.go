@@ -16,6 +16,34 @@ type Slice struct {
 	Speed           float64
 }
 
+// Course is one measurement of a job whose neighbours under MPS came and went.
+type Course struct {
+	Legs  []Leg
+	Speed float64 // its mean
+}
+
+// Leg is a part of a Course's time, spent as one job of a mix.
+type Leg struct {
+	Mix
+	Job  int
+	Part float64
+}
+
+func (m Model) miss(course Course) float64 {
+	for _, leg := range course.Legs {
+		course.Speed -= leg.Part * m.Predict(leg.Mix)[leg.Job]
+	}
+	return course.Speed
+}
+
+// MeanError is the mean absolute error in speed.
+func (m Model) MeanError(courses []Course) (mean float64) {
+	for _, course := range courses {
+		mean += math.Abs(m.miss(course)) / float64(len(courses))
+	}
+	return mean
+}
+
 // Neutral is where a fit starts when nothing has been fitted: round values of the right size.
 func Neutral() Model {
 	return Model{
@@ -55,8 +83,11 @@ func (m Model) Predict(mix Mix) []float64 {
 	return m.MPS(tenants)
 }
 
-func (m Model) residuals(mixes []Mix, slices []Slice) []float64 {
+func (m Model) residuals(mixes []Mix, slices []Slice, courses ...Course) []float64 {
 	var residuals []float64
+	for _, course := range courses {
+		residuals = append(residuals, m.miss(course))
+	}
 	for _, mix := range mixes {
 		for i, predicted := range m.Predict(mix) {
 			if !math.IsNaN(mix.Speeds[i]) {
@@ -72,7 +103,7 @@ func (m Model) residuals(mixes []Mix, slices []Slice) []float64 {
 
 // Refine fits the model to measurements by least absolute error. It is held back towards the
 // values that it starts from, so that a site's few measurements move it a little and many move it far.
-func (m Model) Refine(mixes []Mix, slices []Slice) Model {
+func (m Model) Refine(mixes []Mix, slices []Slice, courses ...Course) Model {
 	const (
 		rounds    = 8
 		nudge     = 1e-5
@@ -82,11 +113,11 @@ func (m Model) Refine(mixes []Mix, slices []Slice) Model {
 	start := m
 	origin, parameters := start.parameters(), m.parameters()
 	for range rounds {
-		residuals := m.residuals(mixes, slices)
+		residuals := m.residuals(mixes, slices, courses...)
 		slopes := make([][]float64, len(parameters))
 		for p, parameter := range parameters {
 			*parameter.value += nudge
-			slopes[p] = m.residuals(mixes, slices)
+			slopes[p] = m.residuals(mixes, slices, courses...)
 			*parameter.value -= nudge
 			for i, residual := range residuals {
 				slopes[p][i] = (residual - slopes[p][i]) / nudge
