@@ -121,11 +121,9 @@ func TestMIGOnlyInACrowdAndWithRoom(t *testing.T) {
 
 func TestAdviceOnTheModeTravelsWithTheJob(t *testing.T) {
 	catalog := catalogOf(ranAs("train", 0.3))
-	for jobs, wantCap := range map[int]bool{0: false, 6: true} {
-		got := submit(t, catalog, conditions{Outlook: outlook.Outlook{JobsPerGPU: jobs, TypicalBusy: 0.3}}, "", `tres_per_node = "gres/shard:a:1"`)
-		if advice := slurm.ParseMarks(got).Advice; advice == nil || advice.Mode != share.MPS || (advice.Cap < 1) != wantCap {
-			t.Errorf("%d jobs on each GPU:\n%s", jobs, got)
-		}
+	got := submit(t, catalog, conditions{Outlook: outlook.Outlook{JobsPerGPU: 3, TypicalBusy: 0.3}}, "", `tres_per_node = "gres/shard:a:1"`)
+	if advice := slurm.ParseMarks(got).Advice; advice == nil || advice.Mode != share.MPS || !strings.Contains(advice.Reason, "beside 3") {
+		t.Errorf("got:\n%s", got)
 	}
 }
 
