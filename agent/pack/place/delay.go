@@ -12,6 +12,8 @@ import (
 const (
 	// A neighbour of unknown length is taken to outlast the job by this factor.
 	outlast = 4
+	// linger lengthens the time that a neighbour has left, since its place is often taken when it ends.
+	linger = 1.5
 	// phases is how many departures from a GPU are followed. Later speeds are taken to stay.
 	phases = 3
 )
@@ -66,7 +68,7 @@ func (c *Cluster) delay(g *GPU, job *Job) (own, delay float64) {
 		other := &g.Jobs[i]
 		tenants[i], residents[i] = other.tenant(g, running), resident{outlast, other.counts()}
 		if other.Seconds > 0 && job.Seconds > 0 {
-			residents[i].left = other.Seconds / job.Seconds
+			residents[i].left = linger * other.Seconds / job.Seconds
 		}
 	}
 	first := speeds(tenants)
