@@ -48,14 +48,17 @@ inside() {
 	done
 }
 
+one_order() {
+	local stock ours
+	stock=$("$sandbox" run "${shape[@]}" --stock -- "$self" inside "$1" --gres=shard:4 1)
+	ours=$("$sandbox" run "${shape[@]}" -- "$self" inside "$1" --gres=shard:4 2)
+	echo "$1 $stock$ours"
+}
+
+# Emulated kernels take no CPU, so three clusters can run at once.
 packing() {
 	echo "Mean seconds from submission to end, and in brackets the GPUs with two heavy jobs (emulated GPUs)"
-	for order in "${orders[@]}"; do
-		echo -n "$order "
-		"$sandbox" run "${shape[@]}" --stock -- "$self" inside "$order" --gres=shard:4 1
-		"$sandbox" run "${shape[@]}" -- "$self" inside "$order" --gres=shard:4 2
-		echo
-	done | awk 'BEGIN { printf "%-8s %10s %10s %10s\n", "order", "stock", "first", "second" }
+	printf '%s\n' "${orders[@]}" | xargs -n 1 -P 3 "$self" order | sort | awk 'BEGIN { printf "%-8s %10s %10s %10s\n", "order", "stock", "first", "second" }
 		{ printf "%-8s", $1; for (i = 2; i <= 6; i += 2) { printf " %6.1f (%d)", $i, $(i + 1); sum[i] += $i; sum[i + 1] += $(i + 1) }; print "" }
 		END { printf "%-8s", "all"; for (i = 2; i <= 6; i += 2) printf " %6.1f (%d)", sum[i] / NR, sum[i + 1]; print "" }'
 }
@@ -70,6 +73,7 @@ fill_queue() {
 case ${1-} in
 packing) packing ;;
 queue) "$sandbox" run --nodes 4 --gpus 8 --cpus 64 --slurm-conf MaxJobCount=20000 -- "$self" fill-queue ;;
+order) one_order "$2" ;;
 inside) inside "${@:2}" ;;
 fill-queue) fill_queue ;;
 *)

@@ -5,6 +5,6 @@ bin/cotenant_auto.lua: etc/cotenant_auto.lua
 
 .PHONY: bench-cosched
 bench-cosched: all
-	$(GO) test -run '^$$' -bench Pass -benchtime 3x ./agent/cosched
+	$(GO) test -run '^$$' -bench Pass -benchtime 2x ./agent/cosched
 	agent/cosched/bench.sh queue
 	agent/cosched/bench.sh packing

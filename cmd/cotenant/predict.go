@@ -3,10 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
-	"maps"
-	"math"
 	"slices"
-	"strconv"
 
 	"github.com/spf13/cobra"
 
@@ -123,45 +120,3 @@ Add a row with no value to forecast the next step. CSV may be - for standard inp
 	return cmd
 }
 
-type migAdvice struct {
-	Series   string   `json:"series"`
-	Forecast *float64 `json:"forecast"`
-	Margin   *float64 `json:"typical_error"`
-	Keep     *int     `json:"mig_gpus"`
-}
-
-func predictMIGCommand() *cobra.Command {
-	var gpus uint16
-	cmd := &cobra.Command{
-		Use:   "mig CSV",
-		Short: "Advise how many GPUs to keep in MIG mode",
-		Long: `Read the columns series, t_s and value: for each GPU type, the peak demand for MIG instances in
-each period between your chances to switch, in whole GPUs. Print the forecast for the next period,
-and the GPUs that cover it with one typical error to spare.`,
-		Example: "  cotenant predict mig daily-peaks.csv --gpus 16",
-		Args:    cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			t, err := readTable(cmd, args[0], "series", "t_s", "value")
-			if err != nil {
-				return err
-			}
-			_, forecasters, err := forecastSeries(t)
-			if err != nil {
-				return err
-			}
-			all, rows := []migAdvice{}, [][]string{}
-			for _, name := range slices.Sorted(maps.Keys(forecasters)) {
-				f, advice := forecasters[name], migAdvice{Series: name}
-				if next, known := f.Next(); known {
-					advice.Forecast, advice.Margin, advice.Keep = &next, new(f.Margin()), new(f.GPUsToKeep(int(cmp.Or(gpus, math.MaxUint16))))
-				}
-				all = append(all, advice)
-				rows = append(rows, []string{text.Clean(name), text.Or(advice.Forecast, text.Number), text.Or(advice.Margin, text.Number), text.Or(advice.Keep, strconv.Itoa)})
-			}
-			return show(cmd, all, func(s *text.Screen) { s.Table([]string{"SERIES", ">FORECAST", ">TYPICAL ERROR", ">MIG GPUS"}, rows) })
-		},
-	}
-	cmd.Flags().Uint16Var(&gpus, "gpus", 0, "advise at most `N` of each type")
-	addJSONFlag(cmd)
-	return cmd
-}

@@ -75,8 +75,13 @@ func TestPredictDemandUsesOnlyEarlierRowsOfTheSeries(t *testing.T) {
 	if want := "series,t_s,value,forecast\na,2,900,5\nb,0,7,\na,0,5,\na,1,5,5\nb,1,,7\nb,2,7,7\nc,0,,\n"; out != want || err != nil {
 		t.Errorf("got %q, %v", out, err)
 	}
-	advice := decodeOutput[[]migAdvice](t, "predict", "mig", path, "--gpus", "10")
-	if *advice[0].Keep != 10 || *advice[1].Keep != 7 || advice[2].Keep != nil {
-		t.Errorf("got %+v", advice)
+	for _, command := range [][]string{{"mig-advice"}, {"predict", "mig"}} {
+		advice := decodeOutput[[]migAdvice](t, append(command, path, "--gpus", "10")...)
+		if *advice[0].Keep != 10 || *advice[1].Keep != 7 || advice[2].Keep != nil {
+			t.Errorf("%v: got %+v", command, advice)
+		}
+	}
+	if _, _, err := invoke(t, "mig-advice", path, "--period", "7d"); err == nil || !strings.Contains(err.Error(), "--period applies") {
+		t.Errorf("a CSV with --period: got %v", err)
 	}
 }

@@ -21,6 +21,13 @@ func benchForecast(dir string, r *report) error {
 		}
 		r.atMost(kind.Name+" (synthetic, 20 series of 1,000)", worst, 1.03)
 	}
+	var short float64
+	for _, kind := range forecasttest.Kinds {
+		for seed := range uint64(20) {
+			short = max(short, forecast.Regret(kind.Series(seed, 200)))
+		}
+	}
+	r.atMost("all of those, cut to 200 points", short, 1.03)
 	dir = filepath.Join(dir, "itp-jobs")
 	clusters, _ := filepath.Glob(filepath.Join(dir, "cluster*.csv"))
 	if len(clusters) == 0 {
