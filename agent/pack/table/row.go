@@ -3,6 +3,7 @@ package table
 import (
 	"fmt"
 	"math"
+	"regexp"
 	"strconv"
 	"strings"
 )
@@ -40,7 +41,22 @@ func (r Row) Optional(column string, low, high float64) *float64 {
 		r.Refuse(column, fmt.Sprintf("a plain number from %.10g to %.10g", low, high))
 		return nil
 	}
+	r.checkMarks(column, text)
 	return &value
+}
+
+var groupedByPoint = regexp.MustCompile(`^[1-9][0-9]{0,2}\.[0-9]{3}$`)
+
+// checkMarks refuses a point that may group thousands, in a file that has decimal commas.
+func (r Row) checkMarks(column, text string) {
+	t := r.table
+	t.decimalComma = t.decimalComma || strings.Contains(text, ",")
+	if t.maybeGrouped == nil && groupedByPoint.MatchString(text) {
+		t.maybeGrouped = fmt.Errorf("%s, line %d: %s is %q, but other numbers have a decimal comma: use one decimal mark, and none for thousands", t.Name, r.line, column, text)
+	}
+	if t.decimalComma && t.err == nil {
+		t.err = t.maybeGrouped
+	}
 }
 
 // Number is a cell that must hold a number from low to high.

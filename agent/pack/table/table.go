@@ -5,6 +5,7 @@ package table
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/csv"
 	"errors"
 	"fmt"
@@ -31,6 +32,9 @@ type Table struct {
 	columns   map[string][]int
 	separator rune
 	err       error
+
+	decimalComma bool  // some number has one
+	maybeGrouped error // for the first number, such as 6.340, that is then in doubt
 }
 
 // Open reads a file that must have the required columns.
@@ -50,14 +54,14 @@ func Read(name string, in io.Reader, required ...string) (*Table, error) {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	t := &Table{Name: name, columns: map[string][]int{}}
-	text, t.separator = findSeparator(text)
+	text, t.separator = findSeparator(dropTitle(text, required))
 	reader := csv.NewReader(strings.NewReader(text))
 	reader.Comma, reader.FieldsPerRecord = t.separator, -1
 	reader.TrimLeadingSpace = t.separator != '\t'
 	for {
 		cells, err := reader.Read()
 		if errors.Is(err, io.EOF) {
-			return t, t.require(required)
+			return t, cmp.Or(t.require(required), t.refuseTotals())
 		}
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w: check the quotes there", name, err)
@@ -88,6 +92,34 @@ func decode(in io.Reader) (string, error) {
 	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(raw)), nil
 }
 
+// dropTitle empties the lines above the first that names the required columns, so that the others keep their numbers.
+func dropTitle(text string, required []string) string {
+	const mostLines = 20
+	rest := text
+	for above := 0; above < mostLines && !strings.HasPrefix(text, "sep="); above++ {
+		line, next, _ := strings.Cut(rest, "\n")
+		names := strings.FieldsFunc(line, func(r rune) bool { return strings.ContainsRune(",;\t|\"", r) })
+		if !slices.ContainsFunc(required, func(want string) bool {
+			return !slices.ContainsFunc(names, func(name string) bool { return canonical(name) == want })
+		}) {
+			return strings.Repeat("\n", above) + rest
+		}
+		rest = next
+	}
+	return text
+}
+
+// refuseTotals catches a spreadsheet's last row, which would be read as one more job or node.
+func (t *Table) refuseTotals() error {
+	at := slices.IndexFunc(t.Rows, func(row Row) bool {
+		return slices.Contains([]string{"total", "totals", "sum", "grand_total"}, canonical(row.Cells[0]))
+	})
+	if at > 0 && at == len(t.Rows)-1 {
+		return fmt.Errorf("%s, line %d looks like a row of totals: delete it, or give it another name", t.Name, t.Rows[at].line)
+	}
+	return nil
+}
+
 // findSeparator takes the commonest separator of the header, or the one that Excel's "sep=" line names.
 func findSeparator(text string) (string, rune) {
 	header, rest, _ := strings.Cut(strings.TrimLeft(text, "\n "), "\n")
@@ -105,7 +137,7 @@ func (t *Table) add(line int, cells, required []string) error {
 		filled--
 	}
 	switch {
-	case filled == 0:
+	case filled == 0 || filled == 1 && cells[0] == "```":
 	case t.Header == nil:
 		t.Header = cells[:filled]
 		for i, name := range t.Header {

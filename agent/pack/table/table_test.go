@@ -10,6 +10,8 @@ func TestReadsFilesAsPeopleSaveThem(t *testing.T) {
 	for name, text := range map[string]string{
 		"plain":        "name,busy_pct\né,1.5\n",
 		"Windows":      "\ufeffname,busy_pct\r\né,1.5\r\n\r\n",
+		"a title":      "Use, by job, in March\n\nname;busy_pct\né;1,5\n",
+		"fenced":       "```csv\nname,busy_pct\né,1.5\n```\n",
 		"old Mac":      "name,busy_pct\ré,1.5",
 		"semicolons":   "sep=;\nBusy Pct;NAME;\n1,5;é;\n;;\n",
 		"tabs":         "\nname\textra\tbusy_pct\né\t\t1.5 %\n",
@@ -26,18 +28,21 @@ func TestReadsFilesAsPeopleSaveThem(t *testing.T) {
 
 func TestNamesWhatIsWrong(t *testing.T) {
 	for text, want := range map[string]string{
-		"":                 `no column "n"`,
-		"m\n1":             `no column "n"`,
-		"n,N\n1,2":         "2 columns named",
-		"n\n1\n\nx":        `line 4: n is "x"`,
-		"n,m\n,1":          `line 2: n is ""`,
-		"n\nInf":           "a plain number from 0 to 9",
-		"n\n10":            "a plain number from 0 to 9",
-		"n\n1.5":           "a whole number",
-		"n,m\n\"1,000\",2": "line 2",
-		"n,m\n1,2,3":       "3 cells under 2",
-		"n\n\"1":           "quotes",
-		"n\n\x00":          "not text",
+		"":                  `no column "n"`,
+		"m\n1":              `no column "n"`,
+		"n,N\n1,2":          "2 columns named",
+		"n\n1\n\nx":         `line 4: n is "x"`,
+		"n,m\n,1":           `line 2: n is ""`,
+		"Title\nn\nx":       `line 3: n is "x"`,
+		"m,n\na,1\nTotal,1": "line 3 looks like a row of totals",
+		"n;m\n1.000;\n2,0;": `line 2: n is "1.000"`,
+		"n\nInf":            "a plain number from 0 to 9",
+		"n\n10":             "a plain number from 0 to 9",
+		"n\n1.5":            "a whole number",
+		"n,m\n\"1,000\",2":  "line 2",
+		"n,m\n1,2,3":        "3 cells under 2",
+		"n\n\"1":            "quotes",
+		"n\n\x00":           "not text",
 	} {
 		got, err := Read("f", strings.NewReader(text), "n")
 		if err == nil {
