@@ -43,8 +43,12 @@ func (n *Node) offer() share.Offer {
 			gpu.Mode = share.Observed
 		}
 		if c.mig != nil {
+			served := 0
 			for i, shards := range c.shardCounts(c.mig.sizes) {
-				gpu.MIGSizes = append(gpu.MIGSizes, share.MIGSize{Shards: shards, Bytes: n.usable(c, c.mig.sizes[i].MemoryBytes)})
+				if shards > served { // or no job can get this size
+					gpu.MIGSizes = append(gpu.MIGSizes, share.MIGSize{Shards: shards, Bytes: n.usable(c, c.mig.sizes[i].MemoryBytes)})
+					served = shards
+				}
 			}
 			gpu.MIGFits = c.shardCounts(c.mig.fits)
 		}

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"cotenant/agent/mig"
 	"cotenant/agent/share"
 )
 
@@ -41,6 +42,23 @@ func TestAShareTooSmallForAContext(t *testing.T) {
 	err := setLimits(&allocation, share.Request{}, share.Memory{Free: 80 * share.GiB, ContextReserve: 512 * share.MiB})
 	if err == nil || !strings.Contains(err.Error(), "--gres=shard:8") {
 		t.Error(err)
+	}
+}
+
+// A job that is woken for room that its instance does not fit goes back to the queue without end.
+func TestRoomIsJudgedAsInstancesAreSized(t *testing.T) {
+	sizes := []mig.Size{{Slices: 1}, {Slices: 2}, {Slices: 4}, {Slices: 8}}
+	for _, perGPU := range []int{3, 4, 7, 8, 16, 100} {
+		c := &card{mig: &migGPU{slices: 8}}
+		c.gres.Counts = map[string]int{"shard": perGPU}
+		for largest, size := range sizes {
+			r := room{sizes: c.shardCounts(sizes), fits: c.shardCounts(sizes[:largest+1])}
+			for count := 1; count <= perGPU; count++ {
+				if fits := c.mig.slicesFor(count, perGPU) <= size.Slices; r.holds(count) != fits {
+					t.Errorf("%d of %d shards, with room for %d slices: holds is %v", count, perGPU, size.Slices, !fits)
+				}
+			}
+		}
 	}
 }
 

@@ -157,10 +157,11 @@ func (n *Node) rooms() []room {
 	return rooms
 }
 
+// shardCounts gives the most shards that each size serves, which is 0 for a size smaller than a shard.
 func (c *card) shardCounts(sizes []mig.Size) []int {
 	counts := make([]int, len(sizes))
 	for i, size := range sizes {
-		counts[i] = c.mig.shardsFor(size.Slices, c.gres.Counts["shard"])
+		counts[i] = size.Slices * c.gres.Counts["shard"] / c.mig.slices
 	}
 	return counts
 }
