@@ -49,12 +49,10 @@ func (b bench) scale() error {
 func (b bench) watchAgent(mode share.Mode, perGPU int) error {
 	jobs := gpus * perGPU
 	return b.onSandbox(func(o *cluster.Options) {
-		o.GPUs, o.Shards, o.CPUs, o.Set = gpus, max(perGPU, 1), gpus*max(perGPU, 1), []string{"mode=" + string(mode)}
+		o.GPUs, o.Shards, o.CPUs, o.Set = gpus, perGPU+1, gpus*(perGPU+1), []string{"mode=" + string(mode)}
 	}, func(s *sandbox) error {
 		if jobs > 0 {
-			// Long kernels keep the GPUs busy and leave the host's few cores free.
-			s.sh("sbatch --quiet --array=1-%d --gres=shard:1 --output=/dev/null --wrap='gpuload --kernel=10ms --burst=50ms alloc=64M busy=1h'", jobs)
-			s.await("every job's first sample", func() bool { return s.busyJobs() == jobs })
+			s.fill(perGPU)
 			time.Sleep(youngJobs)
 		}
 		agent := s.PID(cluster.AgentName(s.NodeNames[0]))
@@ -79,6 +77,16 @@ func (b bench) watchAgent(mode share.Mode, perGPU int) error {
 			share.FormatSize(status.VmRSS), share.FormatSize(status.VmHWM), share.FormatSize(status.RssAnon))
 		return nil
 	})
+}
+
+// fill goes one GPU at a time. An allocation with no step takes each one's last shard, since eight
+// MIG slices hold only seven jobs. Long kernels keep the GPUs busy and leave the host's few cores free.
+func (s *sandbox) fill(perGPU int) {
+	for filled := 1; filled <= gpus; filled++ {
+		s.allocate("--gres=shard:1")
+		s.sh("sbatch --quiet --array=1-%d --gres=shard:1 --output=/dev/null --wrap='gpuload --kernel=10ms --burst=50ms alloc=64M busy=1h'", perGPU)
+		s.await("every job's first sample", func() bool { return s.busyJobs() == filled*perGPU })
+	}
 }
 
 // busyJobs counts the jobs whose latest sample shows GPU memory.

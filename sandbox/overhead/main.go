@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"syscall"
 )
 
 // bench is one run of the command.
@@ -70,7 +71,7 @@ func (b bench) run(names []string) error {
 		return fmt.Errorf("-rounds=%d, -jobs=%d and -batches=%d must each be at least 1", b.rounds, b.jobs, b.batches)
 	}
 	var stop func()
-	b.ctx, stop = signal.NotifyContext(context.Background(), os.Interrupt)
+	b.ctx, stop = signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	fmt.Println("Measured on real Slurm, with emulated GPUs. Medians [quartiles], and their ratio [95% interval].")
 	for _, c := range cases {
