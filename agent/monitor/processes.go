@@ -29,13 +29,18 @@ func (c *Census) Members(step jobdir.Step) []int { return c.members(locate(step)
 // located is a step with its cgroup worked out.
 type located struct {
 	jobdir.Step
-	dir, v2Job string // "" if there is none
+	dirs  []string // its cgroup and those below it; nil if it has none
+	v2Job string
 }
 
 func locate(step jobdir.Step) located {
 	at := located{Step: step}
 	if found, ok := FindCgroup(step.Cgroups); ok {
-		if at.dir = filepath.Join(CgroupRoot, found.Step); found.V2 {
+		dir := filepath.Join(CgroupRoot, found.Step)
+		if at.dirs = cgroup.Tree(dir); at.dirs == nil { // it has just ended
+			at.dirs = []string{dir}
+		}
+		if found.V2 {
 			at.v2Job = filepath.Join(CgroupRoot, found.Job())
 		}
 	}
@@ -43,8 +48,12 @@ func locate(step jobdir.Step) located {
 }
 
 func (c *Census) members(step located) []int {
-	if step.dir != "" {
-		return slices.DeleteFunc(cgroup.Members(step.dir), func(pid int) bool { return pid == step.Daemon })
+	if step.dirs != nil {
+		var pids []int
+		for _, dir := range step.dirs {
+			pids = append(pids, cgroup.List(dir, cgroup.Procs)...)
+		}
+		return slices.DeleteFunc(pids, func(pid int) bool { return pid == step.Daemon })
 	}
 	if c.children == nil {
 		c.children = readChildren()
@@ -91,6 +100,7 @@ type HostMeter struct {
 type meteredStep struct {
 	located
 	seconds float64 // of CPU so far
+	reads   int
 }
 
 // Read measures the job's steps.
@@ -110,22 +120,25 @@ func (m *HostMeter) Read(census *Census, steps []jobdir.Step, now time.Time) Hos
 		host.Cores += max(seconds-earlier.seconds, 0) / now.Sub(m.read).Seconds()
 		if earlier.v2Job != "" {
 			host.V2Cgroup = earlier.v2Job
-		} else if earlier.dir == "" && strings.Contains(step.Cgroups, "slurmstepd.scope") {
+		} else if earlier.dirs == nil && strings.Contains(step.Cgroups, "slurmstepd.scope") {
 			host.UnknownLayout = true
 		}
-		metered[i], m.known = meteredStep{earlier.located, seconds}, true
+		metered[i], m.known = meteredStep{earlier.located, seconds, earlier.reads + 1}, true
 	}
 	m.steps, m.read, host.Known = metered, now, m.known
 	return host
 }
 
-// recall finds a step as it was last read. Its note may not have been complete then.
+// Slurm makes a step's note and cgroups as it starts, so after the first reads they are seldom looked for.
+const firstReads, laterEvery = 10, 10
+
+// recall finds a step as it was last read.
 func (m *HostMeter) recall(step jobdir.Step) meteredStep {
 	var earlier meteredStep
 	if at := slices.IndexFunc(m.steps, func(known meteredStep) bool { return known.Daemon == step.Daemon }); at >= 0 {
 		earlier = m.steps[at]
 	}
-	if earlier.Step != step {
+	if earlier.Step != step || earlier.reads < firstReads || earlier.reads%laterEvery == 0 {
 		earlier.located = locate(step)
 	}
 	return earlier
