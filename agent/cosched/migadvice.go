@@ -8,7 +8,7 @@ import (
 
 	"cotenant/agent/config"
 	"cotenant/agent/pack/forecast"
-	"cotenant/agent/pack/mode"
+	"cotenant/agent/pack/outlook"
 	"cotenant/agent/pack/profile"
 	"cotenant/agent/pack/speed"
 	"cotenant/agent/share"
@@ -35,7 +35,7 @@ type change struct {
 
 // AdviseMIG forecasts each model's peak demand for instances from its runs up to now. A run counts,
 // from its submission, if it asked for MIG, if the site's mode is mig, or if the speed model would
-// choose a slice for it. Merely having been put on one is no demand.
+// choose a slice for it among the share jobs that ran then. Merely having been put on one is no demand.
 func AdviseMIG(runs []share.Run, cfg config.Config, model speed.Model, period time.Duration, now time.Time) []MIGAdvice {
 	byModel := map[string][]share.Run{}
 	for _, run := range runs {
@@ -49,17 +49,23 @@ func AdviseMIG(runs []share.Run, cfg config.Config, model speed.Model, period ti
 		runs := byModel[name]
 		slices.SortStableFunc(runs, func(a, b share.Run) int { return a.Start.Compare(b.Start) })
 		advice, inMIG := MIGAdvice{Model: name}, map[string]bool{}
-		var changes []change
+		var ends []time.Time // of the share jobs
 		for _, run := range runs {
 			for _, held := range run.Allocations {
 				inMIG[held.GPUUUID] = held.Mode == share.MIG
 			}
-			switch held := run.Allocations[0]; {
-			case held.GRES == "gpu" || run.HasNote(share.NoteRefused):
-				continue
+			if isShare(run) {
+				ends = append(ends, *cmp.Or(run.End, &now))
+			}
+		}
+		slices.SortFunc(ends, time.Time.Compare)
+		var changes []change
+		for started, run := range slices.DeleteFunc(slices.Clone(runs), func(run share.Run) bool { return !isShare(run) }) {
+			ended, _ := slices.BinarySearchFunc(ends, run.Start.Add(1), time.Time.Compare)
+			switch {
 			case run.Request.Mode == share.MIG || cfg.Mode == share.MIG && leftToUs(run):
 				advice.Asked++
-			case gainsOnSlice(run, cfg, model):
+			case gainsOnSlice(run, cfg, model, max(started-ended, 0)/len(inMIG)):
 				advice.Gain++
 			default:
 				continue
@@ -87,10 +93,14 @@ func AdviseMIG(runs []share.Run, cfg config.Config, model speed.Model, period ti
 	return all
 }
 
+func isShare(run share.Run) bool {
+	return run.Allocations[0].GRES != "gpu" && !run.HasNote(share.NoteRefused)
+}
+
 func leftToUs(run share.Run) bool { return cmp.Or(run.Request.Mode, share.Auto) == share.Auto }
 
-// gainsOnSlice supposes that the GPU would fill with jobs like this one.
-func gainsOnSlice(run share.Run, cfg config.Config, model speed.Model) bool {
+// gainsOnSlice supposes that the other jobs were like this one.
+func gainsOnSlice(run share.Run, cfg config.Config, model speed.Model, jobsPerGPU int) bool {
 	part := run.Allocations[0].Share
 	if !leftToUs(run) || part <= 0 || part > 0.5 {
 		return false
@@ -99,10 +109,9 @@ func gainsOnSlice(run share.Run, cfg config.Config, model speed.Model) bool {
 	book.Add(run)
 	known := book.Lookup(profile.IdentityOf(run.Job))
 	const mostNeighbours = 6
-	site := mode.Site{
-		Allowed: append(plainModes(cfg.MPS), share.MIG), Neighbours: min(int(1/part)-1, mostNeighbours), Typical: new(known.Load(model)),
-	}
-	return mode.Choose(model, site, known, part).Mode == share.MIG
+	company := outlook.Outlook{JobsPerGPU: min(jobsPerGPU, mostNeighbours), TypicalBusy: known.Load(model).Busy}
+	_, better := company.OnSlice(model, known, part, plainModes(cfg.MPS)...)
+	return better
 }
 
 // peaks gives the highest demand in each period, oldest first. The last period ends now.

@@ -193,3 +193,18 @@ func TestAdviseMIG(t *testing.T) {
 		t.Errorf("long after the last job: %+v", got)
 	}
 }
+
+func TestOnlyACrowdedRunGainsOnASlice(t *testing.T) {
+	for apart, want := range map[time.Duration]bool{time.Second: true, 100 * time.Second: false} {
+		var runs []share.Run
+		for i := range 4 {
+			runs = append(runs, ranAs("a", 0.56, func(run *share.Run) {
+				run.Start, run.End = run.Start.Add(time.Duration(i)*apart), new(run.End.Add(time.Duration(i)*apart))
+				run.Allocations[0].GPUUUID, run.Allocations[0].Share = "0", 0.25
+			}))
+		}
+		if got := AdviseMIG(runs, config.Defaults(), speed.Fitted(), time.Hour, epoch.Add(time.Hour/2)); (got[0].Gain > 0) != want {
+			t.Errorf("runs %v apart: %+v", apart, got)
+		}
+	}
+}

@@ -32,8 +32,9 @@ func migAdviceCommand() *cobra.Command {
 		Long: `Estimate how many GPUs of each model to keep in MIG mode for the next period.
 
 It forecasts the peak demand for instances from the peaks of earlier periods, and adds one typical
-error. Demand is the share jobs that asked for MIG or are estimated to be faster on an instance.
-Only GPUs on which a job has run are counted. cotenant never switches a GPU's mode itself.
+error. Demand is the share jobs that asked for MIG or would have been faster on an instance than
+in the company that they had. Only GPUs on which a job has run are counted.
+cotenant never switches a GPU's mode itself.
 
 With a CSV it takes the peaks from there instead of from jobs' records. The columns are series, t_s
 and value: for each GPU type, the peak demand for instances in each period, in whole GPUs.`,

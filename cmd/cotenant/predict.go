@@ -119,4 +119,3 @@ Add a row with no value to forecast the next step. CSV may be - for standard inp
 	addJSONFlag(cmd)
 	return cmd
 }
-

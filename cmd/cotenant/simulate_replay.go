@@ -126,6 +126,9 @@ func replayPage(report replay.Report) plot.Page {
 		page.Lead = fmt.Sprintf("Simulated: none of the %s can share a GPU, as far as is known. For jobs with no record of their use, try --assume-busy and --assume-memory.",
 			text.Count(report.Jobs, "job"))
 	}
+	if spread.Shared > 0 && report.Result(replay.Whole).Wait < 1 {
+		page.Lead += " Hardly a job waits for a whole GPU at this size: try fewer --gpus to see how many would do."
+	}
 	bars := plot.Bars{Title: "Mean completion time (s)", Marked: replay.Cotenant}
 	for _, r := range report.Results {
 		page.Rows = append(page.Rows, []string{

@@ -54,15 +54,15 @@ const (
 
 // Load works out a job's width and traffic from the best evidence that there is.
 func (m Model) Load(use Use) Load {
-	busy := clamp(use.Busy, minBusy, 1)
+	busy := fraction(use.Busy, minBusy)
 	width := min(m.BaseWidth+m.BusyWidth*busy, 1)
 	if use.Power != nil {
-		byPower := clamp((*use.Power-m.IdlePower)/m.PowerRange/busy, 0, 1)
+		byPower := fraction((*use.Power-m.IdlePower)/m.PowerRange/busy, 0)
 		width += powerWeight * (byPower - width)
 	}
 	traffic := m.Traffic * width * width
 	if use.Bandwidth != nil {
-		traffic = clamp(*use.Bandwidth/busy, 0, 1)
+		traffic = fraction(*use.Bandwidth/busy, 0)
 		width = max(width, math.Sqrt(traffic))
 	}
 	load := Load{Busy: busy, Work: busy * max(width, minWidth), Traffic: traffic}
@@ -72,7 +72,8 @@ func (m Model) Load(use Use) Load {
 	return load
 }
 
-func clamp(value, low, high float64) float64 { return min(max(value, low), high) }
+// fraction keeps a value from low to 1.
+func fraction(value, low float64) float64 { return min(max(value, low), 1) }
 
 // Tenant is a job on a shared GPU.
 type Tenant struct {

@@ -12,7 +12,7 @@ func (l Load) turn() float64 {
 	if l.Burst == 0 {
 		return 1
 	}
-	return clamp(l.Burst/turnSeconds, 0.01, 1)
+	return fraction(l.Burst/turnSeconds, 0.01)
 }
 
 // Timeslice gives each tenant's speed when they take turns. A burst stretches by the turns of the
@@ -32,7 +32,7 @@ func Timeslice(tenants []Tenant) []float64 {
 			rivals, round = rivals+wanting[i], round+wanting[i]*turn
 		}
 		for i := range tenants {
-			t, contended := &tenants[i], clamp(rivals-wanting[i], minBusy*minBusy, 1)
+			t, contended := &tenants[i], fraction(rivals-wanting[i], minBusy*minBusy)
 			ahead := max(round/turns[i]-wanting[i], 0) / contended
 			slowed := 1 / (1 - t.Busy + t.Busy*(1+ahead)*(1+SwitchCost*min(ahead, 1)))
 			free := 1 - contended*(1-slowed)

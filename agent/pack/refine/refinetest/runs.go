@@ -21,7 +21,7 @@ func Runs(truth speed.Model, start time.Time, pairs int) (runs []share.Run) {
 		run := share.Run{Node: "n1", Allocations: []share.Allocation{held}}
 		run.JobID, run.UID, run.User, run.Name, run.Nodes = uint32(len(runs)+1), 7, "ada", fmt.Sprint("job", job), []string{"n1"}
 		run.DisplayID, run.Start = fmt.Sprint(run.JobID), start.Add(time.Duration(from)*time.Second)
-		run.Submit, run.End = run.Start, new(run.Start.Add(seconds * time.Second))
+		run.Submit, run.End = run.Start, new(run.Start.Add(seconds*time.Second))
 		run.Usage = share.Usage{
 			Seconds: seconds, GPUBusy: &share.Stat{Mean: 1 - speed*(1-use(job).Busy), Peak: 1, Seconds: seconds},
 			Kernels: &share.Kernels{Launches: uint64(seconds * 100 * float64(job+1) * speed * (0.98 + 0.04*r.Float64()))},
