@@ -77,6 +77,15 @@ func TestTheDriverLimitsAJobsCgroup(t *testing.T) {
 	r.finish(neighbour, "COMPLETED")
 }
 
+func TestLendingIsRefusedOnCgroupV2(t *testing.T) {
+	r := start(t, set("cpu.lend=true"))
+	if r.Cgroups != "v2" {
+		t.Skip("this needs cgroup v2")
+	}
+	r.want(r.sh("srun --gres=shard:2 sh -c '%s'", showLimits), "meter=set")
+	r.await("the reason in the agent's log", func() bool { return strings.Contains(r.agentLog(), "the node uses cgroup v2") })
+}
+
 // On cgroup v2, a device filter in the wrong place replaces Slurm's.
 func TestMIGRulesLeaveSlurmsInForce(t *testing.T) {
 	r := start(t, set("mode=mig"))
