@@ -39,7 +39,7 @@ func (s *site) Rights(context.Context, string) (slurm.Rights, error) {
 func TestVisibility(t *testing.T) {
 	caller, down := api.Caller{UID: os.Getuid()}, errors.New("down")
 	all, own := db.Visibility{All: true}, db.Visibility{UID: caller.UID}
-	coordinator := db.Visibility{UID: caller.UID, Accounts: []string{"bio"}}
+	operator, coordinator := db.Visibility{All: true, UID: caller.UID}, db.Visibility{UID: caller.UID, Accounts: []string{"bio"}}
 	public := slurm.Privacy{Accounting: true, SlurmUID: -1}
 	private := slurm.Privacy{Accounting: true, SlurmUID: -1, PrivateJobs: true}
 	for name, c := range map[string]struct {
@@ -52,7 +52,7 @@ func TestVisibility(t *testing.T) {
 		"private in slurmdbd":    {&site{rules: public, recordsPrivate: true}, all, own},
 		"slurmctld down":         {&site{rules: public, controllerErr: down}, own, own},
 		"slurmdbd down":          {&site{rules: public, dbdError: down}, all, own},
-		"operator":               {&site{rules: private, rights: slurm.Rights{Operator: true}}, all, all},
+		"operator":               {&site{rules: private, rights: slurm.Rights{Operator: true}}, operator, operator},
 		"operator, not verified": {&site{rules: private, rights: slurm.Rights{Operator: true}, dbdError: down}, own, own},
 		"coordinator":            {&site{rules: private, rights: slurm.Rights{Coordinates: []string{"bio"}}}, coordinator, coordinator},
 		"SlurmUser":              {&site{rules: slurm.Privacy{PrivateJobs: true, SlurmUID: caller.UID}}, all, all},
