@@ -106,12 +106,16 @@ func TestAnAdoptedLogin(t *testing.T) {
 	r.needCgroups()
 	job := r.hold(1, "--gres=shard:2")[0]
 	// pam_slurm_adopt moves a login into the cgroups of the job's extern step.
-	var cgroups []string
-	for _, pattern := range []string{"*/slurm_%s/uid_*/job_%s/step_extern", "system.slice/%s_slurmstepd.scope/*/step_extern/user/task_special%.0s"} {
-		found, _ := filepath.Glob("/sys/fs/cgroup/" + fmt.Sprintf(pattern, r.NodeNames[0], job) + "/cgroup.procs")
-		cgroups = append(cgroups, found...)
+	pattern, leaf := "*/slurm_%s/uid_*/job_*/step_extern", "."
+	if r.Cgroups == "v2" { // Slurm 26.05 makes the leaf only when it adopts a process
+		pattern, leaf = "system.slice/%s_slurmstepd.scope/*/step_extern/user", "task_special"
 	}
-	login := fmt.Sprintf("for procs in %s; do echo $$ > $procs; done; export LD_LIBRARY_PATH=%s; ", strings.Join(cgroups, " "), r.machine().LibDir())
+	cgroups, _ := filepath.Glob("/sys/fs/cgroup/" + fmt.Sprintf(pattern, r.NodeNames[0]))
+	if len(cgroups) == 0 {
+		t.Fatal("no cgroup is named like", pattern)
+	}
+	login := fmt.Sprintf("for dir in %s; do mkdir -p $dir/%s; echo $$ >$dir/%[2]s/cgroup.procs; done; export LD_LIBRARY_PATH=%s; ",
+		strings.Join(cgroups, " "), leaf, r.machine().LibDir())
 	if outside := r.sh("cotenant env"); outside != "" {
 		t.Errorf("a shell outside the job was given:\n%s", outside)
 	}
