@@ -57,12 +57,3 @@ func Tree(dir string) []string {
 	}
 	return dirs
 }
-
-// Members lists the processes in a cgroup and below it.
-func Members(dir string) []int {
-	var pids []int
-	for _, each := range Tree(dir) {
-		pids = append(pids, List(each, Procs)...)
-	}
-	return pids
-}

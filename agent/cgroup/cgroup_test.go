@@ -18,7 +18,7 @@ func TestFind(t *testing.T) {
 	}
 }
 
-func TestMembers(t *testing.T) {
+func TestTreeAndList(t *testing.T) {
 	job := t.TempDir()
 	for dir, procs := range map[string]string{".": "7\n", "step_0": "", "step_0/task_0": "8\n9\n"} {
 		if err := os.MkdirAll(filepath.Join(job, dir), 0o755); err != nil {
@@ -28,10 +28,14 @@ func TestMembers(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if got := Members(job); !slices.Equal(got, []int{7, 8, 9}) {
+	var got []int
+	for _, dir := range Tree(job) {
+		got = append(got, List(dir, Procs)...)
+	}
+	if !slices.Equal(got, []int{7, 8, 9}) {
 		t.Errorf("the job has %v", got)
 	}
-	if got := Members(filepath.Join(job, "gone")); got != nil {
+	if got := Tree(filepath.Join(job, "gone")); got != nil {
 		t.Errorf("a cgroup that has gone has %v", got)
 	}
 }

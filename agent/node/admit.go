@@ -140,11 +140,12 @@ func (n *Node) describe(job slurm.Job, facts *slurmFacts) (share.Run, error) {
 // whole. Slurm did that before 23.11.5. A record that merely outlived its job is no rival.
 func (n *Node) confirmRival(ctx context.Context, t *tenant) *tenant {
 	var rivals []*tenant
+	var ids []uint32
 	n.mu.Lock()
 	for _, own := range t.seats {
 		for _, other := range n.seatsOn(own.card) {
 			if own.allocation().GRES == "gpu" || other.allocation().GRES == "gpu" {
-				rivals = append(rivals, other.tenant)
+				rivals, ids = append(rivals, other.tenant), append(ids, other.tenant.id)
 			}
 		}
 	}
@@ -152,7 +153,7 @@ func (n *Node) confirmRival(ctx context.Context, t *tenant) *tenant {
 	if len(rivals) == 0 || t.resumed || len(t.dir.Steps()) > 0 {
 		return nil
 	}
-	active, _ := n.Slurm.Active(ctx, n.Name)
+	active, _ := n.Slurm.Active(ctx, n.Name, ids)
 	if at := slices.IndexFunc(rivals, func(rival *tenant) bool { _, ok := active[rival.id]; return ok }); at >= 0 {
 		return rivals[at]
 	}

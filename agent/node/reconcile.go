@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"time"
 
@@ -115,7 +116,7 @@ func (n *Node) audit(ctx context.Context) error {
 	if len(doubtful) == 0 {
 		return nil
 	}
-	active, err := n.Slurm.Active(ctx, n.Name)
+	active, err := n.Slurm.Active(ctx, n.Name, slices.Collect(maps.Keys(doubtful)))
 	if err != nil {
 		return err
 	}

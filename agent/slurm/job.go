@@ -254,22 +254,3 @@ func parseHoldings(list string) ([]Holding, error) {
 	}
 	return holdings, nil
 }
-
-// Active returns the restart count of every job that holds resources on the node.
-func (c Client) Active(ctx context.Context, node string) (map[uint32]int, error) {
-	text, err := c.run(ctx, "squeue", "--noheader", "--all", "--nodelist="+node,
-		"--states=RUNNING,SUSPENDED,STOPPED,CONFIGURING,COMPLETING", "--Format=JobID:|,RestartCnt:")
-	if err != nil {
-		return nil, err
-	}
-	active := map[uint32]int{}
-	for line := range strings.Lines(text) {
-		var id uint32
-		var restarts int
-		if _, err := fmt.Sscanf(line, "%d|%d", &id, &restarts); err != nil {
-			return nil, fmt.Errorf("unexpected squeue line %.60q: %w", line, err)
-		}
-		active[id] = restarts
-	}
-	return active, nil
-}
