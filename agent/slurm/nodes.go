@@ -2,6 +2,7 @@ package slurm
 
 import (
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -95,16 +96,30 @@ var ErrExtraTaken = errors.New("the node's Extra field holds other text than a J
 
 // Publish puts an offer into the node's Extra field, beside any keys that the site keeps there.
 func (c Client) Publish(ctx context.Context, name string, offer share.Offer) error {
-	node, err := c.Node(ctx, name)
+	old, err := c.extraOf(ctx, name)
 	if err != nil {
 		return err
 	}
-	extra, err := withOffer(node.extra, offer)
-	if err != nil || extra == node.extra {
+	extra, err := withOffer(old, offer)
+	if err != nil || extra == old {
 		return err
 	}
 	_, err = c.run(ctx, "scontrol", "update", "NodeName="+name, "Extra="+extra)
 	return err
+}
+
+// extraOf asks sinfo, which fetches one node where scontrol fetches them all, but shows none that is in no partition.
+func (c Client) extraOf(ctx context.Context, name string) (string, error) {
+	end := "~" + rand.Text()[:12] // a digit first would be read as a width
+	text, err := c.run(ctx, "sinfo", "--local", "--noheader", "--all", "--Node", "--nodes="+name, "--Format=Extra:"+end)
+	if IsAway(err) {
+		return "", err
+	}
+	if extra, _, shown := strings.Cut(text, end); shown {
+		return strings.TrimPrefix(strings.TrimSpace(extra), "(null)"), nil
+	}
+	node, err := c.Node(ctx, name)
+	return node.extra, err
 }
 
 func withOffer(extra string, offer share.Offer) (string, error) {

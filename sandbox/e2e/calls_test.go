@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"regexp"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -62,6 +63,26 @@ func TestAJobCostsOneCallAndItsStepsAndSamplesNone(t *testing.T) {
 	must(t, syscall.Kill(consoles[0], syscall.SIGKILL))
 	r.want(r.sh("srun --gres=shard:2 sh -c '%s'", showLimits), "meter=set")
 	r.await("a new scontrol", func() bool { now := r.consoles(); return len(now) == 1 && now[0] != consoles[0] })
+}
+
+func TestPublishingKeepsASitesKeysAndFetchesOneNode(t *testing.T) {
+	r := start(t, func(o *cluster.Options) { o.NoCoscheduler = true })
+	node := r.NodeNames[0]
+	awaitOffer := func() (extra string) {
+		r.await("the offer", func() bool {
+			extra = r.sh("sinfo --noheader --nodes=%s --Format=Extra:", node)
+			return strings.Contains(extra, `"cotenant"`)
+		})
+		return extra
+	}
+	awaitOffer()
+	r.sh(`scontrol update NodeName=%s Extra='{"rack": "b 7"}'`, node)
+	before := r.callsOf("REQUEST_NODE_INFO")
+	must(t, syscall.Kill(r.PID(cluster.AgentName(node)), syscall.SIGHUP))
+	r.want(awaitOffer(), `"rack":"b 7"`)
+	if calls := r.callsOf("REQUEST_NODE_INFO") - before; calls != 0 {
+		t.Errorf("the table of all nodes was fetched %d times", calls)
+	}
 }
 
 func TestAJobsTextCannotConfuseTheNextJobsAnswer(t *testing.T) {
