@@ -17,6 +17,22 @@ local function read(name)
 	return text
 end
 
+-- A busy user's file is half a megabyte, so a burst of their submissions reads it only once a second.
+local kept = {}
+local function read_history(uid)
+	local file = io.open(("%s/users/%d"):format(auto.dir, uid))
+	if not file then
+		return nil
+	end
+	local stamp = ("%d %s %d"):format(uid, file:seek("end") or "", os.time())
+	if stamp ~= kept.stamp then
+		file:seek("set")
+		kept = { stamp = stamp, text = file:read("*a") }
+	end
+	file:close()
+	return kept.text
+end
+
 local function clean(text)
 	return (text:sub(1, 64):gsub("[^A-Za-z0-9._-]", "_"))
 end
@@ -36,7 +52,7 @@ end
 -- Each user has a file, with a line for each profile: its key, then NAME=VALUE, all parted by tabs.
 local function find_row(job)
 	local uid = job.user_id
-	local text = uid and read(("users/%d"):format(uid))
+	local text = uid and read_history(uid)
 	for _, key in ipairs(text and keys_of(job, uid) or {}) do
 		local _, last = text:find("\n" .. key .. "\t", 1, true)
 		if last then
