@@ -20,6 +20,7 @@ static struct {
 	char note[PATH_MAX]; /* where the agent learns of this step */
 	const char *grant;   /* records, or NULL for a job that we leave alone */
 	char failure[1024];  /* why there is no grant though there should be one */
+	pid_t daemon;        /* with contain_spank, later callbacks run in its children */
 	uint32_t tasks_forked, tasks_exited;
 	int failed;
 } step;
@@ -100,6 +101,7 @@ void step_start(spank_t spank, const char *run_dir)
 	spank_get_item(spank, S_JOB_ID, &job_id);
 	spank_get_item(spank, S_JOB_STEPID, &step_id);
 	set_run_dir(run_dir);
+	step.daemon = getpid();
 	step.request = (struct step_request){
 		.run_dir = step.run_dir,
 		.node = node_name(),
@@ -128,7 +130,7 @@ static void note_step(pid_t task)
 {
 	char text[8192];
 
-	snprintf(step.note, sizeof step.note, "%s/jobs/%u/steps/%d", step.run_dir, step.request.job_id, getpid());
+	snprintf(step.note, sizeof step.note, "%s/jobs/%u/steps/%d", step.run_dir, step.request.job_id, step.daemon);
 	int note = open(step.note, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
 
 	if (note < 0) {
@@ -202,7 +204,7 @@ void step_task_exited(spank_t spank)
 	if (++step.tasks_exited < step.tasks_forked)
 		return;
 	if (record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL)) {
-		char *answer = call_agent(&step.request, (struct call){.op = "step_end", .failed = step.failed});
+		char *answer = call_agent(&step.request, (struct call){.op = "step_end", .pid = step.daemon, .failed = step.failed});
 
 		for (const char *line = record_find(answer, RECORD_MESSAGE); line; line = record_next(line, RECORD_MESSAGE))
 			say(line);

@@ -30,7 +30,7 @@ type Request struct {
 	Restart int           `json:"restart,omitempty"` // Prolog, Epilog; -1 if Slurm did not say
 	Options share.Options `json:"options,omitzero"`  // Prolog, StepStart
 	Batch   bool          `json:"batch,omitempty"`   // StepStart, StepEnd: this is the batch step
-	PID     int           `json:"pid,omitempty"`     // TaskStart
+	PID     int           `json:"pid,omitempty"`     // TaskStart: the task. StepEnd: its slurmstepd, if not the caller
 	Failed  bool          `json:"failed,omitempty"`  // StepEnd: a task did not exit 0
 	Query   share.Query   `json:"query,omitzero"`    // Runs
 	Records bool          `json:"records,omitempty"` // answer with Reply.Records instead of JSON

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,7 +28,7 @@ func (n *Node) stepEnd(ctx context.Context, caller api.Caller, request api.Reque
 		var census monitor.Census
 		var leftovers []int
 		for _, step := range t.dir.Steps() {
-			if step.Daemon == caller.PID || request.Batch {
+			if step.Daemon == cmp.Or(request.PID, caller.PID) || request.Batch {
 				leftovers = append(leftovers, census.Members(step)...)
 			}
 		}

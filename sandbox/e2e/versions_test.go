@@ -12,6 +12,9 @@ import (
 
 // These tests are of what differs between Slurm's releases and cgroup versions. `make matrix` runs them on each.
 
+// release is Slurm's, as in "24.11".
+func (r *rig) release() string { return r.sh(`scontrol --version | grep -oE '[0-9]+\.[0-9]+'`) }
+
 // Monitors that build cgroup paths from job ids lost their jobs when Slurm 26.05 renamed the folders.
 func TestADetachedProcessIsFoundByItsCgroup(t *testing.T) {
 	r := start(t, set("mode=timeslice"))
@@ -77,6 +80,25 @@ func TestTheDriverLimitsAJobsCgroup(t *testing.T) {
 	r.finish(neighbour, "COMPLETED")
 }
 
+// With contain_spank, Slurm runs two of the plugin's callbacks in children of slurmstepd that end at once.
+func TestCallbacksInsideTheJobsContainer(t *testing.T) {
+	r := start(t, oneGPU, set("mode=mps"), slurmConf("SlurmdParameters=config_overrides,contain_spank"))
+	if r.release() < "24.05" {
+		t.Skip("contain_spank came with Slurm 24.05")
+	}
+	must(t, r.machine().SetUnsafeKill(true))
+	neighbour := r.submit("--gres=shard:2", "gpuload --gap=20ms busy-until=done")
+	r.awaitBusy(neighbour)
+	r.refused("cotenant doctor --before-removal", "jobs that hold a share still run")
+
+	// Slurm kills what a step leaves behind, which harms the neighbour unless the agent knows the step.
+	r.sh(`srun --gres=shard:2 sh -c 'gpuload --kernel=100ms --burst=1s touch=left busy-until=never >/dev/null 2>&1 &
+		until [ -e left ]; do sleep 0.1; done; gpuload busy=1ms'`)
+	r.touch("done")
+	r.finish(neighbour, "COMPLETED")
+	r.wantNothingLeft()
+}
+
 func TestLendingIsRefusedOnCgroupV2(t *testing.T) {
 	r := start(t, set("cpu.lend=true"))
 	if r.Cgroups != "v2" {
@@ -101,7 +123,7 @@ func TestMIGRulesLeaveSlurmsInForce(t *testing.T) {
 func TestThePluginOfAnEarlierRelease(t *testing.T) {
 	r := start(t)
 	stale := os.Getenv("COTENANT_STALE_PLUGIN")
-	if stale == "" || os.Getenv("COTENANT_STALE_RELEASE") == r.sh(`scontrol --version | grep -oE '[0-9]+\.[0-9]+'`) {
+	if stale == "" || os.Getenv("COTENANT_STALE_RELEASE") == r.release() {
 		t.Skip("this needs a plugin built for another release, as `make matrix` provides")
 	}
 	r.sh("cp ../bin/spank_cotenant.so rebuilt.so && cp %s stale.so && mv stale.so ../bin/spank_cotenant.so", stale)
