@@ -9,6 +9,8 @@
 #include "plugin.h"
 
 #define TIMEOUT_SECONDS 5
+/* A job that failed and may grow is requeued while its step waits, which takes several calls to slurmctld. */
+#define GROWTH_TIMEOUT_SECONDS 45
 #define REPLY_MAX (256 * 1024)
 
 static void put_text(FILE *json, const char *key, const char *text)
@@ -52,6 +54,7 @@ static bool send_request(int agent, const struct step_request *step, struct call
 		return false;
 	fprintf(json, "{\"op\":\"%s\",\"records\":true,\"job_id\":%u,\"batch\":%s,\"pid\":%d,\"failed\":%s,\"options\":{", call.op,
 		step->job_id, boolean(step->batch), call.pid, boolean(call.failed));
+	put_text(json, "share", step->share);
 	put_text(json, "mode", step->mode);
 	put_text(json, "limit", step->limit);
 	put_text(json, "interposer", step->interposer);
@@ -86,7 +89,7 @@ static char *read_records(int agent)
 char *call_agent(const struct step_request *step, struct call call)
 {
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
-	struct timeval timeout = {.tv_sec = TIMEOUT_SECONDS};
+	struct timeval timeout = {.tv_sec = call.failed && step->batch && step->grow ? GROWTH_TIMEOUT_SECONDS : TIMEOUT_SECONDS};
 	char *records = NULL;
 
 	if (snprintf(address.sun_path, sizeof address.sun_path, "%s/agent.sock", step->run_dir) >= (int)sizeof address.sun_path)

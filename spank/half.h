@@ -9,6 +9,7 @@ struct step_request {
 	const char *node;
 	uint32_t job_id;
 	int batch;
+	const char *share;
 	const char *mode;
 	const char *limit;
 	const char *interposer;

@@ -107,6 +107,7 @@ void step_start(spank_t spank, const char *run_dir)
 		.node = node_name(),
 		.job_id = job_id,
 		.batch = step_id == SLURM_BATCH_SCRIPT,
+		.share = option_value(OPTION_SHARE),
 		.mode = option_value(OPTION_MODE),
 		.limit = option_value(OPTION_LIMIT),
 		.interposer = option_value(OPTION_INTERPOSER),

@@ -5,6 +5,7 @@ import (
 	"context"
 	"io/fs"
 	"maps"
+	"slices"
 	"time"
 
 	"cotenant/agent/growth"
@@ -220,13 +221,16 @@ func reach(a share.Allocation) float64 {
 func (n *Node) record(t *tenant, o *observation) share.Key {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	// A total over several GPUs is unknown if any part is.
+	busyKnown := !slices.ContainsFunc(o.uses, func(use monitor.Use) bool { return use.Busy == nil })
+	memoryKnown := !slices.ContainsFunc(o.uses, func(use monitor.Use) bool { return use.Memory == nil })
 	for i, use := range o.uses {
-		if use.Busy != nil {
+		if busyKnown {
 			busy := *use.Busy / float64(len(o.uses))
 			o.sample.GPUBusy, o.sample.GPUUsed = share.Plus(o.sample.GPUBusy, busy), share.Plus(o.sample.GPUUsed, busy*reach(t.run.Allocations[i]))
 			t.run.Usage.BusySource = cmp.Or(use.Source, t.run.Usage.BusySource)
 		}
-		if use.Memory != nil {
+		if memoryKnown {
 			o.sample.GPUMemory = share.Plus(o.sample.GPUMemory, *use.Memory)
 		}
 		t.remember(use.Processes)

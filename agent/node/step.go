@@ -88,14 +88,25 @@ func (n *Node) tryStep(ctx context.Context, request api.Request) (*share.Grant, 
 		return nil, err
 	}
 	grant := t.grant
-	own := n.snapshot(t).Request
-	if asked, _ := request.Options.Parse(); grant.Warning == "" && (asked.Mode != share.Auto && asked.Mode != own.Mode || asked.Limit > 0 && asked.Limit != own.Limit) {
-		grant.Warning = "--gpu-mode and --gpu-limit are for a whole job: this step keeps the job's."
+	if grant.Warning == "" && !request.Batch && asksOtherwise(request.Options, n.snapshot(t)) {
+		grant.Warning = "--gpu-share, --gpu-mode and --gpu-limit are for a whole job: this step keeps the job's."
 	}
 	if err := n.checkServer(ctx, t); err != nil {
 		grant.Warning = fmt.Sprintf("the job's MPS daemon cannot be restored (%v), so this step has no thread limit.", err)
 	}
 	return &grant, nil
+}
+
+// asksOtherwise tells whether a step asks for what its job does not have.
+func asksOtherwise(step share.Options, job share.Run) bool {
+	const rounding = 1e-6
+	asked, _ := step.Parse()
+	part, _ := share.ParsePercent(step.Share)
+	bytes, _ := share.ParseSize(step.Share)
+	held := job.Allocations[0]
+	return asked.Mode != share.Auto && asked.Mode != job.Request.Mode ||
+		asked.Limit > 0 && asked.Limit != job.Request.Limit ||
+		part > held.Share+rounding || held.MemoryLimit != nil && bytes > *held.MemoryLimit
 }
 
 // ownGrant returns the grant of the job that the caller's process is in. An ssh login that

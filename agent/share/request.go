@@ -35,6 +35,7 @@ func ParseMode(text string) (Mode, error) {
 // Options are a job's --gpu-* options as typed. They come from the user's client, so they are
 // requests: none of them can raise a share.
 type Options struct {
+	Share      string `json:"share,omitempty"` // only steps give it: the job's own has become its allocation
 	Mode       string `json:"mode,omitempty"`
 	Limit      string `json:"limit,omitempty"`
 	Grow       bool   `json:"grow,omitempty"`

@@ -248,6 +248,11 @@ func TestModesMeetOnOneGPU(t *testing.T) {
 	r.want(r.sh("LD_PRELOAD=libm.so.6 srun --gres=shard:1 printenv LD_PRELOAD"), "libm.so.6:"+r.Path("bin", "libcotenant_interposer.so"))
 	r.want(r.sh("srun --gres=shard:1 --gpu-interposer=off sh -c '%s'", showLimits), "threads=12.5 pipe=set meter=\n")
 	r.want(r.finish(r.submit("--gres=shard:1", "srun --gpu-limit=30% true"), "COMPLETED"), "this step keeps the job's")
+	for asked, warns := range map[string]bool{"50%": true, "30G": true, "25%": false, "19G": false} {
+		if output := r.sh("salloc --gres=shard:2 srun --gpu-share=%s true", asked); strings.Contains(output, "this step keeps the job's") != warns {
+			t.Errorf("a step that asks for %s of a quarter was told %q", asked, output)
+		}
+	}
 	r.want(r.sh("srun --gres=shard:1 --gpu-interposer=off --gpu-mode=timeslice true"), "cotenant: ", "not enforced")
 
 	for _, c := range []struct{ first, second, told string }{{"timeslice", "mps", "joined them instead of MPS"}, {"mps", "timeslice", "runs apart"}} {

@@ -34,6 +34,7 @@ func cotenant_wait_for_grant(request *C.struct_step_request) *C.char { //nolint:
 		runDir: C.GoString(request.run_dir),
 		node:   C.GoString(request.node),
 		request: api.Request{Op: api.StepStart, JobID: uint32(request.job_id), Batch: request.batch != 0, Options: share.Options{
+			Share:      C.GoString(request.share),
 			Mode:       C.GoString(request.mode),
 			Limit:      C.GoString(request.limit),
 			Grow:       request.grow != 0,
