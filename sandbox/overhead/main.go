@@ -31,7 +31,8 @@ var cases = []benchCase{
 	{"mig", "the same on a node with a GPU in MIG mode", bench.migLatency},
 	{"start", "the start of a program that never uses CUDA", bench.programStart},
 	{"submit", "many submissions", bench.submissions},
-	{"drain", "many short share jobs", bench.drain},
+	{"drain", "many share jobs that do nothing", drainOf("true")},
+	{"short", "many share jobs of one second", drainOf("sleep 1")},
 	{"calls", "calls to slurmctld and slurmdbd", bench.calls},
 	{"agent", "the agent's CPU and memory, idle and with 56 busy jobs", bench.footprint},
 	{"scale", "the agent's CPU and memory with 24 and 240 busy jobs", bench.scale},
@@ -41,8 +42,8 @@ func main() {
 	var b bench
 	flag.StringVar(&b.products, "products", "bin", "the folder that make builds into")
 	flag.IntVar(&b.rounds, "rounds", 200, "timings a side, for latency and mig")
-	flag.IntVar(&b.jobs, "jobs", 1000, "jobs in a batch, for submit, drain and calls")
-	flag.IntVar(&b.batches, "batches", 3, "batches a side, for submit and drain")
+	flag.IntVar(&b.jobs, "jobs", 1000, "jobs in a batch, for submit, drain, short and calls")
+	flag.IntVar(&b.batches, "batches", 3, "batches a side, for submit, drain and short")
 	flag.Usage = usage
 	flag.Parse()
 	for _, name := range flag.Args() {

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"time"
 
+	"cotenant/agent/share"
 	"cotenant/sandbox/cluster"
 )
 
@@ -37,15 +38,31 @@ func (b bench) submissions() error {
 	})
 }
 
-// drain times jobs that do nothing, which leaves only the overhead, and jobs of a second.
-func (b bench) drain() error {
-	return b.onPair(b.roomForJobs, func(p pair) {
-		for _, script := range []string{"true", "sleep 1"} {
+// drainOf times many jobs that run one script, and tells what each cost the agent.
+func drainOf(script string) func(bench) error {
+	return func(b bench) error {
+		return b.onPair(b.roomForJobs, func(p pair) {
 			p.compare(fmt.Sprintf("%d share jobs of %q", b.jobs, script), b.batches, func(s *sandbox) time.Duration {
 				return s.runAll(b.jobs, script)
 			})
-		}
-	})
+			if p.ours.err == nil {
+				p.ours.err = printAgentCost(p.ours, b.jobs*b.batches)
+			}
+		})
+	}
+}
+
+func printAgentCost(s *sandbox, jobs int) error {
+	agent := s.PID(cluster.AgentName(s.NodeNames[0]))
+	used, err := cpuTime(agent)
+	if err != nil {
+		return err
+	}
+	status, err := statusOf(agent)
+	if err == nil {
+		fmt.Printf("%-30s %.1f ms of CPU a job; resident at most %s\n", "  the agent", 1000*used.Seconds()/float64(jobs), share.FormatSize(status.VmHWM))
+	}
+	return err
 }
 
 // runAll returns when the last job's epilog has ended. Each job must complete.
