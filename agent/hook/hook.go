@@ -5,12 +5,15 @@ package hook
 import (
 	"context"
 	"errors"
+	"os"
 	"strconv"
+	"strings"
 	"time"
 
 	"cotenant/agent/api"
 	"cotenant/agent/config/site"
 	"cotenant/agent/jobdir"
+	"cotenant/agent/proc"
 	"cotenant/agent/share"
 )
 
@@ -39,6 +42,9 @@ func Script(op api.Op, getenv func(string) string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), scriptTimeout)
 	defer cancel()
 	_, err = api.Call(ctx, api.Socket(runDir), request)
+	if op == api.Prolog {
+		defer noteExternStep(dir)
+	}
 	switch {
 	case err == nil:
 		return nil
@@ -46,5 +52,22 @@ func Script(op api.Op, getenv func(string) string) error {
 		return errors.Join(err, dir.Create(), dir.WriteOptions(request.Options))
 	default: // a later run with this id must not find the old grant
 		return errors.Join(err, jobdir.Ending{JobID: request.JobID, Restart: request.Restart}.Leave(runDir), dir.Remove())
+	}
+}
+
+// noteExternStep is for PrologFlags=RunInJob. The extern step, which adopts ssh logins, then runs
+// the prolog itself, so the plugin met it before the job had a folder.
+func noteExternStep(dir jobdir.Dir) {
+	cgroups, _ := os.ReadFile("/proc/self/cgroup")
+	if !strings.Contains(string(cgroups), "/step_extern") {
+		return
+	}
+	for pid := os.Getppid(); pid > 1; {
+		if step := (jobdir.Step{Daemon: pid, Cgroups: string(cgroups)}); step.Alive() {
+			_ = dir.NoteStep(step) // a job that we leave alone has no folder
+			return
+		}
+		stat, _ := proc.ReadStat(pid)
+		pid = stat.Parent
 	}
 }

@@ -93,6 +93,11 @@ type Step struct {
 	Cgroups string // the text of a task's /proc/PID/cgroup
 }
 
+// NoteStep does what the plugin does for most steps.
+func (d Dir) NoteStep(s Step) error {
+	return os.WriteFile(filepath.Join(d.steps(), strconv.Itoa(s.Daemon)), []byte(s.Cgroups), 0o600)
+}
+
 // Alive tells whether the step's slurmstepd is still there. One that was killed leaves its note.
 func (s Step) Alive() bool {
 	name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", s.Daemon))

@@ -102,7 +102,11 @@ func TestAJobThatStartsItsOwnMPS(t *testing.T) {
 }
 
 func TestAnAdoptedLogin(t *testing.T) {
-	r := start(t, slurmConf("PrologFlags=Contain"))
+	start(t, slurmConf("PrologFlags=Contain")).wantAnAdoptedLoginLimited()
+}
+
+func (r *rig) wantAnAdoptedLoginLimited() {
+	t := r.t
 	r.needCgroups()
 	job := r.hold(1, "--gres=shard:2")[0]
 	// pam_slurm_adopt moves a login into the cgroups of the job's extern step.

@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"strings"
 	"testing"
 
@@ -12,8 +13,18 @@ import (
 
 // These tests are of what differs between Slurm's releases and cgroup versions. `make matrix` runs them on each.
 
-// release is Slurm's, as in "24.11".
-func (r *rig) release() string { return r.sh(`scontrol --version | grep -oE '[0-9]+\.[0-9]+'`) }
+// slurmRelease is as in "24.11". Unlike scontrol, slurmd tells it with no slurm.conf.
+func slurmRelease(t *testing.T) string {
+	text, err := exec.Command("sh", "-c", `PATH=$PATH:/usr/sbin slurmd -V | grep -oE '[0-9]+\.[0-9]+'`).Output()
+	must(t, err)
+	return strings.TrimSpace(string(text))
+}
+
+func needRelease(t *testing.T, first string) {
+	if slurmRelease(t) < first {
+		t.Skip("this needs Slurm", first)
+	}
+}
 
 // Monitors that build cgroup paths from job ids lost their jobs when Slurm 26.05 renamed the folders.
 func TestADetachedProcessIsFoundByItsCgroup(t *testing.T) {
@@ -82,10 +93,8 @@ func TestTheDriverLimitsAJobsCgroup(t *testing.T) {
 
 // With contain_spank, Slurm runs two of the plugin's callbacks in children of slurmstepd that end at once.
 func TestCallbacksInsideTheJobsContainer(t *testing.T) {
+	needRelease(t, "24.05")
 	r := start(t, oneGPU, set("mode=mps"), slurmConf("SlurmdParameters=config_overrides,contain_spank"))
-	if r.release() < "24.05" {
-		t.Skip("contain_spank came with Slurm 24.05")
-	}
 	must(t, r.machine().SetUnsafeKill(true))
 	neighbour := r.submit("--gres=shard:2", "gpuload --gap=20ms busy-until=done")
 	r.awaitBusy(neighbour)
@@ -97,6 +106,15 @@ func TestCallbacksInsideTheJobsContainer(t *testing.T) {
 	r.touch("done")
 	r.finish(neighbour, "COMPLETED")
 	r.wantNothingLeft()
+}
+
+// The extern step then starts before the prolog, and hands out the job's steps in slurmctld's place.
+func TestThePrologAndStepManagerInTheExternStep(t *testing.T) {
+	needRelease(t, "24.05")
+	r := start(t, mixedNode, slurmConf("PrologFlags=Contain,RunInJob", "SlurmctldParameters=enable_stepmgr"))
+	r.across(func() {})
+	must(t, os.Remove(r.work+"/done"))
+	r.wantAnAdoptedLoginLimited()
 }
 
 func TestLendingIsRefusedOnCgroupV2(t *testing.T) {
@@ -123,7 +141,7 @@ func TestMIGRulesLeaveSlurmsInForce(t *testing.T) {
 func TestThePluginOfAnEarlierRelease(t *testing.T) {
 	r := start(t)
 	stale := os.Getenv("COTENANT_STALE_PLUGIN")
-	if stale == "" || os.Getenv("COTENANT_STALE_RELEASE") == r.release() {
+	if stale == "" || os.Getenv("COTENANT_STALE_RELEASE") == slurmRelease(t) {
 		t.Skip("this needs a plugin built for another release, as `make matrix` provides")
 	}
 	r.sh("cp ../bin/spank_cotenant.so rebuilt.so && cp %s stale.so && mv stale.so ../bin/spank_cotenant.so", stale)
