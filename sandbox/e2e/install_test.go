@@ -162,7 +162,7 @@ func TestInitGivesOneNodeShardsThatSlurmAccepts(t *testing.T) {
 
 	r.wantNot(r.sh("cotenant doctor"), "warn gpu-cores", "warn filter-table")
 	r.want(r.sh("scontrol show node %s", first), "(S:1)")
-	r.wantNot(r.sh("cat ../log/slurmctld.log ../log/slurmd-%s.log; slurmd -G -N %[1]s", first), "error: gres", "error: Gres", "fatal")
+	r.wantNot(r.sh("cat ../log/slurmctld.log ../log/slurmd-%s.log; PATH=$PATH:/usr/sbin slurmd -G -N %[1]s", first), "error: gres", "error: Gres", "fatal")
 	r.refused("srun --gpu-share=25% --gres-flags=enforce-binding gpuload alloc=1G alloc=30G", "OUT_OF_MEMORY")
 	r.sh("srun --nodelist=%s --gres=gpu:1 gpuload alloc=30G", second)
 	r.want(r.sh("cotenant init --inventory gpus.json"), "have all that cotenant needs")
