@@ -167,7 +167,9 @@ func TestSummariesSurviveOutages(t *testing.T) {
 	r.awaitAgentLog(r.NodeNames[0], "settings reloaded")
 	job = r.submit("--gres=shard:1", "true")
 	r.finish(job, "COMPLETED")
-	r.await("the job's record", func() bool { return r.comment(job, "State") == "COMPLETED" })
+	r.await("the job's whole record", func() bool { // its end can reach slurmdbd before its start
+		return r.comment(job, "State") == "COMPLETED" && r.comment(job, "AllocTRES") != "" && r.comment(job, "UID") == fmt.Sprint(os.Getuid())
+	})
 	must(t, r.Kill("slurmctld"))
 	r.changeSetting("pull", "direct")
 	r.awaitParts(job, "AdminComment", 1)

@@ -45,6 +45,8 @@ func TestWithTheAgentDown(t *testing.T) {
 	r.wantNot(output, "began")
 	r.refused("srun --gres=shard:2 true", "cotenant: the agent on this node is down")
 
+	// With neither a grant nor a devices cgroup, Slurm's index leads a job to the emulator's other GPU.
+	r.needCgroups()
 	r.configure("on_agent_down: run")
 	runs := r.submit("--gres=shard:2", showLimits+"; gpuload alloc=30G busy-until=done")
 	whole := r.submit("--gres=gpu:1", "gpuload touch=whole busy-until=done")
@@ -87,7 +89,7 @@ func TestJobsOutliveTheAgent(t *testing.T) {
 }
 
 func TestReloadAndObserveOnly(t *testing.T) {
-	r := start(t)
+	r := start(t, oneGPU)
 	reload := func(lines, logged string) (undo func()) {
 		before := strings.Count(r.agentLog(), logged)
 		undo = r.configure(lines)
