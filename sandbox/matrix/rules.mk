@@ -12,7 +12,7 @@ matrix: matrix-programs
 	@failed=; for cell in $(MATRIX_CELLS); do \
 		echo "$$cell: running (log: build/matrix-$$cell.log)"; \
 		sandbox/matrix/cell $$cell -test.run='$(value MATRIX_TESTS)' -test.parallel=$(MATRIX_PARALLEL) >build/matrix-$$cell.log || failed="$$failed $$cell"; \
-		grep -E '^(matrix:| *--- (FAIL|SKIP))' build/matrix-$$cell.log; \
+		grep -oE '(matrix:|^ *--- (FAIL|SKIP)) .*' build/matrix-$$cell.log; \
 	done; [ -z "$$failed" ] || { echo "failed:$$failed" >&2; exit 1; }
 
 # The tests that need a machine of their own: the systemd units, and a clock that jumps.
