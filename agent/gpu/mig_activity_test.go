@@ -57,6 +57,9 @@ func TestMIGProcessHoldsItsInstance(t *testing.T) {
 	if got, err := r.device.InstanceProcesses(unused.UUID); len(got) != 0 || err != nil {
 		t.Errorf("the unused instance has %v, %v", got, err)
 	}
+	if got := r.device.Read().InstanceMemory; got[used.UUID][load.Process.Pid] < 1<<30 || got[unused.UUID] == nil || len(got[unused.UUID]) != 0 {
+		t.Errorf("a reading of the GPU has %v", got)
+	}
 	if err := r.Release("used"); !errors.Is(err, mig.ErrStuck) {
 		t.Errorf("released under a running process: %v", err)
 	}

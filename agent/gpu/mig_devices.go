@@ -2,7 +2,6 @@ package gpu
 
 import (
 	"fmt"
-	"math"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 )
@@ -68,6 +67,22 @@ func (d *Device) InstanceProcesses(instanceUUID string) (map[int]uint64, error) 
 	return nil, check("find "+instanceUUID, nvml.ERROR_NOT_FOUND)
 }
 
+// instanceMemory reads every instance in one pass. One that is removed meanwhile spoils no other.
+func (d *Device) instanceMemory() map[string]map[int]uint64 {
+	byUUID := map[string]map[int]uint64{}
+	count, _ := d.handle.GetMaxMigDeviceCount()
+	for index := range count {
+		handle, ret := d.handle.GetMigDeviceHandleByIndex(index)
+		if ret != nvml.SUCCESS {
+			continue
+		}
+		if uuid, ret := handle.GetUUID(); ret == nvml.SUCCESS {
+			byUUID[uuid], _ = migDevice{handle: handle, uuid: uuid}.processes()
+		}
+	}
+	return byUUID
+}
+
 func (m migDevice) processes() (map[int]uint64, error) {
 	processes, ret := m.handle.GetComputeRunningProcesses()
 	if err := check("list the processes on "+m.uuid, ret); err != nil {
@@ -75,7 +90,7 @@ func (m migDevice) processes() (map[int]uint64, error) {
 	}
 	memory := make(map[int]uint64, len(processes))
 	for _, process := range processes {
-		if process.UsedGpuMemory == math.MaxUint64 { // NVML's "not available"
+		if process.UsedGpuMemory == notAvailable {
 			return nil, fmt.Errorf("the driver does not give the memory of process %d on %s", process.Pid, m.uuid)
 		}
 		memory[int(process.Pid)] += process.UsedGpuMemory

@@ -20,6 +20,8 @@ type Reading struct {
 
 	Memory      map[int]uint64  // by pid; nil if unknown
 	ProcessBusy map[int]float64 // by pid, since the last reading; nil if unknown. MPS clients are missing.
+
+	InstanceMemory map[string]map[int]uint64 // by MIG UUID, then pid; nil if unknown
 }
 
 // Read takes a reading. Only one goroutine may call it for a device.
@@ -37,6 +39,7 @@ func (d *Device) Read() Reading {
 		r.MemoryUsed = new(float64(memory.Used - min(memory.Used, d.ReservedBytes)))
 	}
 	if d.MIG {
+		r.InstanceMemory = d.instanceMemory()
 		return r
 	}
 	if rates, ret := d.handle.GetUtilizationRates(); ret == nvml.SUCCESS {

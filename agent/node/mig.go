@@ -259,12 +259,12 @@ func (n *Node) sweepMIG() {
 			}
 			return manager.Reconcile(owners)
 		})
-		if err == nil {
-			err = n.syncConfinement()
-		}
-		if err != nil && !errors.Is(err, confine.ErrNotInForce) {
+		if err != nil {
 			n.Log.WithField("gpu", c.UUID).Error(err)
 		}
+	}
+	if err := n.syncConfinement(); err != nil && !errors.Is(err, confine.ErrNotInForce) {
+		n.Log.Error(err)
 	}
 }
 

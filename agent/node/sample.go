@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"io/fs"
-	"maps"
 	"slices"
 	"time"
 
@@ -171,7 +170,7 @@ func (n *Node) sampleCard(ctx context.Context, c *card, seats []*seat, observati
 		claim.Alone = allocation.GRES == "gpu" || instance != nil
 		device := monitor.Device{Busy: reading.Busy, Memory: reading.Memory, ProcessBusy: reading.ProcessBusy, Source: "nvml"}
 		if instance != nil && !c.beingRead.Load() {
-			device = readInstance(s, instance.UUID)
+			device = monitor.Device{Busy: instanceBusy(s), Memory: reading.InstanceMemory[instance.UUID], Source: "gpm"}
 		}
 		use := monitor.Attribute(device, claim)
 		o.uses[s.index] = use
@@ -193,20 +192,15 @@ func (n *Node) sampleCard(ctx context.Context, c *card, seats []*seat, observati
 	}
 }
 
-func readInstance(s *seat, uuid string) monitor.Device {
+func instanceBusy(s *seat) *float64 {
 	s.tenant.sampling.Lock()
 	defer s.tenant.sampling.Unlock()
-	device := monitor.Device{Source: "gpm"}
-	if memory, err := s.card.InstanceProcesses(uuid); err == nil {
-		device.Memory = map[int]uint64{}
-		maps.Copy(device.Memory, memory)
-	}
 	if s.sampler != nil {
 		if activity, err := s.sampler.Sample(); err == nil && activity != nil {
-			device.Busy = &activity.Busy
+			return &activity.Busy
 		}
 	}
-	return device
+	return nil
 }
 
 // reach is the part of the GPU that a job's kernels can occupy while they run.
