@@ -115,7 +115,7 @@ func (b *bench) metering() error {
 // launchCost takes the least of several runs on each side, since noise only adds time.
 func (b *bench) launchCost() error {
 	for _, threads := range []int{1, 8} {
-		least := map[bool]float64{false: math.Inf(1), true: math.Inf(1)}
+		costs := map[bool][]float64{}
 		for run := range 10 {
 			bare := run%2 == 0
 			err := b.with(setup{bare: bare}, nil, func(r *rig.Rig, _ []*rig.Job) error {
@@ -129,16 +129,18 @@ func (b *bench) launchCost() error {
 					return err
 				}
 				cost, err := strconv.ParseFloat(strings.TrimSpace(string(output)), 64)
-				least[bare] = min(least[bare], cost)
+				costs[bare] = append(costs[bare], cost)
 				return err
 			})
 			if err != nil {
 				return err
 			}
 		}
-		added := least[false] - least[true]
+		alone, with := costs[true], costs[false]
+		added := slices.Min(with) - slices.Min(alone)
 		b.target("emulated", fmt.Sprintf("added to a launch, launching threads: %d", threads),
-			fmt.Sprintf("%.1f ns (to %.0f ns)", added, least[true]), "at most 50 ns", added <= 50)
+			fmt.Sprintf("%.1f ns (runs of %.0f to %.0f ns alone, %.0f to %.0f with)", added, slices.Min(alone), slices.Max(alone), slices.Min(with), slices.Max(with)),
+			"at most 20 ns", added <= 20)
 	}
 	return nil
 }
