@@ -65,16 +65,15 @@ func (b *board) together(group []*slurm.Queued, exclusions map[string]string) []
 
 func reasonFor(job place.Job, ranked []place.Choice) string {
 	best := ranked[0]
-	reason := fmt.Sprintf("estimated speed %.2f beside %d on GPU %d, delays of %.2f run times to it and them, %+.2f GPUs stranded",
-		best.Speed, best.Neighbours, best.GPU, max(best.Delay, 0), best.Stranded)
+	reason := best.Reason()
 	switch {
 	case best.Hunger < 0:
-		reason += ", and jobs there can borrow its idle CPUs"
+		reason += "; jobs there can borrow its idle CPUs"
 	case best.Hunger == 0 && job.Shortfall() > 0:
-		reason += ", and jobs there have the idle CPUs that it needs"
+		reason += "; jobs there have the idle CPUs that it needs"
 	}
-	if len(ranked) > 1 {
-		reason += fmt.Sprintf("; the next best node gave speed %.2f and delays of %.2f", ranked[1].Speed, max(ranked[1].Delay, 0))
+	if len(ranked) > 1 && ranked[1].Company() != best.Company() {
+		reason += "; on the next best node " + ranked[1].Company()
 	}
 	if !job.Measured {
 		reason += "; its use is unknown, so it counts as filling the GPU"

@@ -122,7 +122,7 @@ func TestMIGOnlyInACrowdAndWithRoom(t *testing.T) {
 func TestAdviceOnTheModeTravelsWithTheJob(t *testing.T) {
 	catalog := catalogOf(ranAs("train", 0.3))
 	got := submit(t, catalog, conditions{Outlook: outlook.Outlook{JobsPerGPU: 3, TypicalBusy: 0.3}}, "", `tres_per_node = "gres/shard:a:1"`)
-	if advice := slurm.ParseMarks(got).Advice; advice == nil || advice.Mode != share.MPS || !strings.Contains(advice.Reason, "beside 3") {
+	if advice := slurm.ParseMarks(got).Advice; advice == nil || advice.Mode != share.MPS || !strings.Contains(advice.Reason, "one of 4 jobs") {
 		t.Errorf("got:\n%s", got)
 	}
 }

@@ -90,8 +90,8 @@ func bestCap(model speed.Model, mix []speed.Tenant) (best Choice, total float64)
 			best, total = Choice{Mode: share.MPS, Cap: limit, Speed: speeds[0]}, sum(speeds)
 		}
 	}
-	return best.because("its kernels can overlap those of its neighbours: estimated speed %.2f beside %d, with %.0f%% of threads",
-		best.Speed, len(mix)-1, 100*best.Cap), total
+	return best.because("its kernels can overlap those of its neighbours: estimated speed %.2f as one of %d jobs, with %.0f%% of threads",
+		best.Speed, len(mix), 100*best.Cap), total
 }
 
 func sum(values []float64) (total float64) {

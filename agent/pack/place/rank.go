@@ -38,8 +38,23 @@ type Choice struct {
 
 // Reason says in one line what the choice rests on.
 func (c Choice) Reason() string {
-	return fmt.Sprintf("%s: estimated speed %.2f beside %d jobs, delays of %.2f run times in all, %+.2f GPUs stranded",
-		c.Name, c.Speed, c.Neighbours, c.Delay, c.Stranded)
+	const visible = 0.005 // of a GPU, at two decimals
+	reason := c.Company()
+	if c.Stranded >= visible {
+		reason += fmt.Sprintf("; that leaves %.2f of a GPU too small for the usual requests", c.Stranded)
+	} else if c.Stranded <= -visible {
+		reason += fmt.Sprintf("; that uses %.2f of a GPU too small for the usual requests", -c.Stranded)
+	}
+	return reason
+}
+
+// Company says how the job would fare with its neighbours.
+func (c Choice) Company() string {
+	if c.Neighbours == 0 {
+		return "it would have no neighbour"
+	}
+	return fmt.Sprintf("it would be one of %d jobs on GPU %d, at an estimated %.0f%% of its speed alone, and together they would lose %.0f%% of its run time",
+		c.Neighbours+1, c.GPU, 100*c.Speed, 100*max(c.Delay, 0))
 }
 
 // Cluster ranks nodes. It remembers its sums for the nodes that have not changed, and is not safe

@@ -34,8 +34,8 @@ func WhatIf(site Site, jobs []Job) (Report, error) {
 	}
 	report, err := compare(site, nil, []Trace{{Jobs: jobs}}, policies)
 	report.Assumptions = []string{
-		fmt.Sprintf("%d nodes of %d like GPUs, each with %s and %d shards. Jobs start in order of submission, with no priorities or backfill, so compare the rows with each other and not with real waits.",
-			site.Nodes, site.GPUsPerNode, share.FormatSize(site.Memory), site.Shards),
+		fmt.Sprintf("The GPUs are alike, %d in all and %d to a node, each with %s and %d shards. Jobs start in order of submission, with no priorities or backfill, so compare the rows with each other and not with real waits.",
+			site.Nodes*site.GPUsPerNode, site.GPUsPerNode, share.FormatSize(site.Memory), site.Shards),
 		fmt.Sprintf("%d of %d jobs can share: they have one GPU, and their busy share and memory are known or assumed. The others keep whole GPUs, on any nodes.",
 			sharable, len(jobs)),
 		fmt.Sprintf("Each recorded run time is taken as the job's time alone. Jobs take turns, every gap goes to a neighbour, and switching costs %.0f%%.", 100*speed.SwitchCost),
