@@ -142,7 +142,9 @@ func TestManyStepsAndLittleAddressSpace(t *testing.T) {
 		`for i in $(seq 200); do srun sh -c "echo \${COTENANT_METER:+limited}" || exit; done`)
 	// On a loaded machine all the steps together can outlast one wait's patience.
 	for lines := 100; lines < 400; lines += 100 {
-		r.await("fifty more steps", func() bool { return strings.Count(r.read(job+".out"), "\n") >= lines || r.field(job, "State") == "FAILED" })
+		r.await("fifty more steps", func() bool {
+			return strings.Count(r.read(job+".out"), "\n") >= lines || r.field(job, "State") == "FAILED"
+		})
 	}
 	if limited := strings.Count(r.finish(job, "COMPLETED"), "limited"); limited != 400 {
 		t.Errorf("%d of 400 tasks ran under limits", limited)
