@@ -60,14 +60,15 @@ lint:
 bench: all
 	@for target in $$(sed -n 's/^\(bench-[a-z]*\):.*/\1/p' $(MAKEFILE_LIST)); do $(MAKE) --no-print-directory $$target || exit; done
 
-# Go's fuzzer now and then reports its own time limit as a failure, on a line that names no test file.
-# Left alone, it can also spend all of its time shrinking one input.
+# Go's fuzzer now and then reports its own time limit as a failure, even in place of a failing input
+# that it is shrinking. Left alone, it can also spend all of its time shrinking one input.
 FUZZ_TIME ?= 10s
 fuzz:
 	@git grep -o '^func Fuzz[A-Za-z0-9]*' -- '*_test.go' | while IFS=': ' read -r file _ name; do \
 		echo "$$name in $${file%/*}"; \
 		log=$$($(GO) test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZ_TIME) -fuzzminimizetime 100x "./$${file%/*}" 2>&1) || \
-		echo "$$log" | grep -qx ' *context deadline exceeded' || { echo "$$log"; exit 1; }; done
+		{ echo "$$log" | grep -qx ' *context deadline exceeded' && ! echo "$$log" | grep -qi 'failing input'; } || \
+		{ echo "$$log"; exit 1; }; done
 
 clean:
 	rm -rf bin build
