@@ -125,14 +125,16 @@ func (t *Tracker) trend() (gain, speedUp float64, growing bool) {
 	if t.latest.at-t.lastRise > t.longestPause {
 		return 0, 0, false
 	}
-	var sum, count, first, last [windows]float64
+	var peaks, times, count, first, last [windows]float64
 	previous := t.points[0].peak
 	for _, p := range t.points {
-		w := min(int(windows*float64(p.at-t.points[0].at)/float64(t.age())), windows-1)
+		at := windows * float64(p.at-t.points[0].at) / float64(t.age())
+		w := min(int(at), windows-1)
 		if count[w] == 0 {
 			first[w] = previous
 		}
-		sum[w] += p.peak
+		peaks[w] += p.peak
+		times[w] += at
 		count[w]++
 		last[w], previous = p.peak, p.peak
 	}
@@ -142,7 +144,9 @@ func (t *Tracker) trend() (gain, speedUp float64, growing bool) {
 			return 0, 0, false
 		}
 		if w > 1 {
-			gains = append(gains, sum[w]/count[w]-sum[w-1]/count[w-1])
+			// Samples fall unevenly, so two windows' means are not exactly one window apart.
+			apart := times[w]/count[w] - times[w-1]/count[w-1]
+			gains = append(gains, (peaks[w]/count[w]-peaks[w-1]/count[w-1])/apart)
 		}
 	}
 	gain = gains[len(gains)-1]

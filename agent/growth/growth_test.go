@@ -2,6 +2,7 @@ package growth
 
 import (
 	"math"
+	"math/rand/v2"
 	"testing"
 	"time"
 
@@ -28,6 +29,22 @@ func TestSteadyGrowthGivesPeakAndTime(t *testing.T) {
 	}
 	if got := float64(forecast.PeakBytes) / mib; math.Abs(got-4400) > 200 {
 		t.Errorf("peak of %.0f MiB, want 4000 and a tenth", got)
+	}
+}
+
+// A loaded agent samples late or not at all, which leaves some windows fuller than others.
+func TestUnevenSamplesDoNotBendSteadyGrowth(t *testing.T) {
+	const lifetime = 100 * time.Second
+	grown := func(at time.Duration) uint64 { return uint64((1000 + 100*at.Seconds()) * mib) }
+	for seed := range uint64(200) {
+		random, tracker := rand.New(rand.NewPCG(seed, 0)), Tracker{WarmUp: 20 * time.Second}
+		for at := time.Duration(0); at < lifetime; at += time.Second + time.Duration(random.Int64N(int64(time.Second))) {
+			tracker.Add(at, grown(at))
+			if forecast, confident := tracker.Forecast(grown(lifetime+time.Second), lifetime-at); confident {
+				t.Errorf("seed %d: after %v it forecast %d MiB for a job that ends at %d", seed, at, forecast.PeakBytes/mib, grown(lifetime)/mib)
+				break
+			}
+		}
 	}
 }
 
