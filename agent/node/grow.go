@@ -55,6 +55,9 @@ func (n *Node) warnOfGrowth(ctx context.Context, t *tenant, deadline time.Time, 
 		t.sampling.Unlock()
 		return
 	}
+	if !deadline.IsZero() && time.Now().After(deadline) {
+		return // Slurm looks at time limits only twice a minute, and is about to end the job
+	}
 	n.note(t, share.NoteGrowth, "the job's GPU memory is growing towards an estimated %s, past its limit of %s.",
 		share.FormatSize(peak), share.FormatSize(*n.snapshot(t).Allocations[0].MemoryLimit))
 	if !n.grow(ctx, t, peak) && err == nil {

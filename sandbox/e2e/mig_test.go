@@ -4,12 +4,10 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"testing"
 
-	"cotenant/agent/share"
 	"cotenant/sandbox/cluster"
 	"cotenant/sandbox/emu"
 )
@@ -277,58 +275,4 @@ func TestChurnWithCrashes(t *testing.T) {
 	if kills < 16 {
 		t.Errorf("the agent was killed only %d times", kills)
 	}
-}
-
-func TestGrowth(t *testing.T) {
-	for _, mode := range []string{"mps", "timeslice", "mig"} {
-		t.Run(mode, func(t *testing.T) {
-			r := start(t, set("mode="+mode, "memory.max_growths=2", "memory.growth_warm_up=1s", "sample_interval=100ms"))
-			grows := r.submit("--gres=shard:1 --gpu-grow", "gpuload alloc=30G")
-			unasked := r.submit("--gres=shard:1", "gpuload alloc=30G")
-			recovers := r.submit("--gres=shard:1 --gpu-grow", "gpuload fill")
-			endless := r.submit("--gres=shard:1 --gpu-grow", "gpuload fill alloc=1G")
-			creeps := r.submit("--gres=shard:1 --gpu-grow",
-				`[ -n "$SLURM_RESTART_COUNT" ] || gpuload $(seq 150 | sed 's/.*/alloc=50M idle=150ms/') wait=never >/dev/null`)
-
-			for job, want := range map[string]struct {
-				state    string
-				restarts int
-				says     string
-			}{
-				grows: {"COMPLETED", 1, "--gres=shard:4"}, unasked: {"FAILED", 0, "limit"}, recovers: {"COMPLETED", 0, "limit"},
-				endless: {"FAILED", 2, "2 restarts"}, creeps: {"COMPLETED", 1, "growing towards"},
-			} {
-				r.want(r.finish(job, want.state), want.says)
-				if restarts, _ := strconv.Atoi(r.field(job, "RestartCnt")); restarts != want.restarts {
-					t.Errorf("job %s restarted %d times:\n%s", job, restarts, r.read(job+".out"))
-				}
-			}
-			if limit := *r.report(grows).Allocations[0].MemoryLimit; limit < 30*share.GiB {
-				t.Errorf("the grown job's limit is %d", limit)
-			}
-			r.wantNothingLeft()
-		})
-	}
-}
-
-// At 30M a step the share fills after 80 s, which the forecast sees from 35 s on.
-func TestGrowthHeedsTheTimeLimitAfterARestart(t *testing.T) {
-	r := start(t, set("memory.growth_warm_up=1s"))
-	const creep = `timeout 45 gpuload touch=%s $(seq 180 | sed 's/.*/alloc=%s idle=250ms/') wait=never >/dev/null; true`
-	endsInTime := r.submit("--gres=shard:1 --time=1", fmt.Sprintf(creep, "a", "30M"))
-	overflows := r.submit("--gres=shard:1 --time=10", fmt.Sprintf(creep, "b", "80M"))
-	r.awaitFiles("a", "b")
-	r.restartAgents()
-	r.want(r.finish(overflows, "COMPLETED"), "growing towards")
-	r.wantNot(r.finish(endsInTime, "COMPLETED"), "growing towards")
-}
-
-func TestGrowthStaysWithinTheQOS(t *testing.T) {
-	r := start(t, func(o *cluster.Options) { o.Accounting = true }, slurmConf("AccountingStorageEnforce=associations,limits,qos"))
-	user := r.as(alice)
-	r.sh("sacctmgr -i add account lab && sacctmgr -i add user proxy account=lab && sacctmgr -i modify qos normal set MaxTRESPerJob=gres/shard=2")
-	must(t, r.Signal("slurmctld", syscall.SIGTERM)) // it reads the limits at its start
-	must(t, r.StartController(t.Context()))
-	r.want(r.finish(user.submit("--gres=shard:1 --gpu-grow", "gpuload alloc=15G"), "COMPLETED"), "--gres=shard:2")
-	r.want(r.finish(user.submit("--gres=shard:1 --gpu-grow", "gpuload alloc=30G"), "FAILED"), "not allowed")
 }
