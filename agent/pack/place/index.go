@@ -1,9 +1,21 @@
 package place
 
 import (
+	"iter"
 	"maps"
 	"math"
 	"slices"
+)
+
+// Order is how nodes with room are sorted. Equals keep the cluster's order.
+type Order int
+
+const (
+	byRoughCost Order = iota
+	// AsListed is Slurm's order by default.
+	AsListed
+	// FewestJobs is its order under CR_LLN, which goes by idle CPUs, if each job has as many.
+	FewestJobs
 )
 
 // kind is all that a job's shortlist depends on, so that like jobs share an index.
@@ -12,6 +24,7 @@ type kind struct {
 	partitions string
 	counts     bool
 	work       float64
+	order      Order
 }
 
 func kindOf(job *Job) kind {
@@ -36,6 +49,15 @@ type index struct {
 	// least is a binary tree from position 1. Its second half has the nodes' rough costs, infinite
 	// where there is no room, and every other entry is the lesser of its two children.
 	least []float64
+}
+
+// WithRoom yields each node that has room for a shape, with the GPU that Slurm would pick there.
+// The cluster must not change meanwhile.
+func (c *Cluster) WithRoom(shape Shape, order Order) iter.Seq2[int, int] {
+	return func(yield func(node, gpu int) bool) {
+		x := c.indexOf(kind{Shape: shape, order: order})
+		x.cheapest(func(node int) bool { return yield(node, x.fits[node].gpu) })
+	}
 }
 
 // indexOf brings a kind's index up to date. It costs as much as the nodes that have changed since.
@@ -120,6 +142,12 @@ func (c *Cluster) fit(index int, k kind) (f fit, rough float64) {
 	gpu, ok := c.rule.Pick(node, k.Shape)
 	if !ok || k.partitions != "" && !node.In(k.partitions) {
 		return fit{}, math.Inf(1)
+	}
+	if k.order != byRoughCost {
+		for i := 0; i < len(node.GPUs) && k.order == FewestJobs; i++ {
+			rough += float64(len(node.GPUs[i].Jobs))
+		}
+		return fit{gpu: gpu}, rough
 	}
 	c.scratch.MilliCPUs, c.scratch.GPUs = node.MilliCPUs, append(c.scratch.GPUs[:0], node.GPUs...)
 	c.scratch.Subtract(k.Shape, gpu)

@@ -164,3 +164,22 @@ func TestAnEmptyClusterHasNoRoom(t *testing.T) {
 		t.Errorf("got %+v", got)
 	}
 }
+
+func TestWithRoomFollowsChanges(t *testing.T) {
+	small := job(1, 0.1, 0)
+	c := NewCluster([]Node{node("a", 1, small, small), node("b", 1, job(7, 0.1, 0)), node("c", 1, small), node("d", 1, small)}, FirstFit, model, nil)
+	withRoom := func(order Order) (all string) {
+		for n := range c.WithRoom(Shape{Shards: 2}, order) {
+			all += c.nodes[n].Name
+		}
+		return all
+	}
+	if listed, fewest := withRoom(AsListed), withRoom(FewestJobs); listed != "acd" || fewest != "cda" {
+		t.Errorf("%s as listed, %s by fewest jobs", listed, fewest)
+	}
+	c.Take(job(6, 0.1, 0), Choice{Node: 0})
+	c.Take(small, Choice{Node: 2})
+	if listed, fewest := withRoom(AsListed), withRoom(FewestJobs); listed != "cd" || fewest != "dc" {
+		t.Errorf("after two jobs: %s as listed, %s by fewest jobs", listed, fewest)
+	}
+}

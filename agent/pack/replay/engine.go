@@ -62,8 +62,8 @@ type running struct {
 
 // device is one GPU's jobs, in the order of its place.GPU's.
 type device struct {
-	jobs         []*running
-	updated, due float64
+	jobs    []*running
+	updated float64
 }
 
 // outcome is one policy's replay of one trace.
@@ -78,7 +78,8 @@ type engine struct {
 	speeds    truth
 	scheduler *scheduler
 	nodes     []place.Node
-	devices   []device              // node by node
+	devices   []device // node by node
+	agenda    *agenda
 	queues    map[string][]*running // by type of GPU, since Slurm's backfill lets one type pass another
 	now       float64
 	outcome
@@ -86,16 +87,11 @@ type engine struct {
 
 func play(site Site, speeds truth, trace Trace, policy policy) (outcome, error) {
 	e := &engine{site: site, speeds: speeds, queues: map[string][]*running{}, nodes: newNodes(site, policy.migGPUs)}
-	e.devices = slices.Repeat([]device{{due: math.Inf(1)}}, site.Nodes*site.GPUsPerNode)
+	e.devices = make([]device, site.Nodes*site.GPUsPerNode)
+	e.agenda = newAgenda(len(e.devices))
 	e.scheduler = newScheduler(site, policy, e.nodes, trace.History)
 	for next := 0; len(e.completions) < len(trace.Jobs); {
-		soonest := 0
-		for i := range e.devices {
-			if e.devices[i].due < e.devices[soonest].due {
-				soonest = i
-			}
-		}
-		switch due := e.devices[soonest].due; {
+		switch soonest, due := e.agenda.next(); {
 		case next < len(trace.Jobs) && trace.Jobs[next].Submit < due:
 			e.now = trace.Jobs[next].Submit
 			e.scheduler.lookAhead(e.now)
@@ -133,14 +129,13 @@ func (e *engine) gpu(index int) (node int, gpu *place.GPU) {
 
 // arrive steers new jobs while they have room. As on a real cluster, those that must queue are left to Slurm.
 func (e *engine) arrive(jobs []*running) {
-	var pins map[*running]func(int) bool
+	var pins map[*running]int
 	if e.scheduler.steering && (len(e.queues[plainType]) == 0 || e.scheduler.migGPUs > 0) {
-		e.age()
-		pins = e.scheduler.together(jobs)
+		pins = e.scheduler.together(jobs, e.age)
 	}
 	for _, job := range jobs {
 		queue := e.queues[job.request.Types]
-		if pins == nil || len(queue) > 0 || !e.start(job, e.scheduler.steer(job, pins[job])) {
+		if pins == nil || len(queue) > 0 || !e.start(job, e.scheduler.steer(job, pins, e.age)) {
 			e.queues[job.request.Types] = append(queue, job)
 		}
 	}
@@ -172,9 +167,9 @@ func (e *engine) start(job *running, indexes []int) bool {
 	return len(indexes) > 0
 }
 
-// age tells the policy how long each running job has been running.
-func (e *engine) age() {
-	for i := range e.devices {
+// age tells the policy how long each job on a node has been running.
+func (e *engine) age(node int) {
+	for i := node * e.site.GPUsPerNode; i < (node+1)*e.site.GPUsPerNode; i++ {
 		_, gpu := e.gpu(i)
 		for at, job := range e.devices[i].jobs {
 			gpu.Jobs[at].Seconds = job.known.Remaining(e.now - job.start)
@@ -233,8 +228,7 @@ func (e *engine) advance(index int) {
 }
 
 func (e *engine) retime(index int) {
-	d := &e.devices[index]
-	d.due = math.Inf(1)
+	d, due := &e.devices[index], math.Inf(1)
 	node, gpu := e.gpu(index)
 	var speeds []float64
 	switch gpu.Mode {
@@ -247,7 +241,8 @@ func (e *engine) retime(index int) {
 	}
 	for i, s := range speeds {
 		d.jobs[i].speed = s
-		d.due = min(d.due, e.now+max(d.jobs[i].left, 0)/s)
+		due = min(due, e.now+max(d.jobs[i].left, 0)/s)
 	}
+	e.agenda.set(index, due)
 	e.scheduler.cluster.Changed(node)
 }

@@ -130,8 +130,9 @@ func (s *scheduler) offerSlice(r *running) {
 	}
 }
 
-// together gives the node that each of some new jobs must have, if they gain as a group.
-func (s *scheduler) together(jobs []*running) map[*running]func(node int) bool {
+// together gives the node that each of some new jobs must have, if they gain as a group. Like steer,
+// it calls refresh on a node before it looks at the jobs there.
+func (s *scheduler) together(jobs []*running, refresh func(node int)) map[*running]int {
 	var requests []place.Job
 	for _, job := range jobs[:min(len(jobs), place.MostTogether)] {
 		if job.GPUs > 1 {
@@ -139,17 +140,25 @@ func (s *scheduler) together(jobs []*running) map[*running]func(node int) bool {
 		}
 		requests = append(requests, job.request)
 	}
-	pins := map[*running]func(int) bool{}
-	for i, pin := range s.cluster.Together(requests, nil) {
-		pins[jobs[i]] = func(node int) bool { return node == pin }
+	pins := map[*running]int{}
+	for i, pin := range s.cluster.Together(requests, func(_, node int) bool { refresh(node); return true }) {
+		pins[jobs[i]] = pin
 	}
 	return pins
 }
 
 // steer gives the GPUs on which the job starts now, or none.
-func (s *scheduler) steer(job *running, allowed func(node int) bool) []int {
+func (s *scheduler) steer(job *running, pins map[*running]int, refresh func(node int)) []int {
 	if job.GPUs > 1 {
 		return s.idleGPUs(job.GPUs)
+	}
+	pin, pinned := pins[job]
+	allowed := func(node int) bool {
+		if pinned && node != pin {
+			return false
+		}
+		refresh(node)
+		return true
 	}
 	for _, choice := range s.cluster.Rank(job.request, 1, allowed) {
 		return []int{choice.Node*s.site.GPUsPerNode + choice.GPU}
@@ -162,28 +171,21 @@ func (s *scheduler) place(job *running) []int {
 	if job.GPUs > 1 {
 		return s.idleGPUs(job.GPUs)
 	}
-	var best []int
-	fewest := math.MaxInt
-	for n := range s.nodes {
-		gpu, ok := s.rule.Pick(&s.nodes[n], job.request.Shape)
-		if !ok || job.request.Mode == share.MIG && !slices.Contains(s.nodes[n].GPUs[gpu].MIGFits, job.request.Shards) {
-			continue
-		}
-		// CR_LLN goes by idle CPUs, which is by the number of jobs if each has as many.
-		jobs := 0
-		for _, g := range s.nodes[n].GPUs {
-			jobs += len(g.Jobs)
-		}
-		if best == nil || s.spread && jobs < fewest {
-			best, fewest = []int{n*s.site.GPUsPerNode + gpu}, jobs
+	order := place.AsListed
+	if s.spread {
+		order = place.FewestJobs
+	}
+	for n, gpu := range s.cluster.WithRoom(job.request.Shape, order) {
+		if job.request.Mode != share.MIG || slices.Contains(s.nodes[n].GPUs[gpu].MIGFits, job.request.Shards) {
+			return []int{n*s.site.GPUsPerNode + gpu}
 		}
 	}
-	return best
+	return nil
 }
 
 func (s *scheduler) idleGPUs(count int) []int {
 	var idle []int
-	for n := range s.nodes {
+	for n := range s.cluster.WithRoom(place.Shape{Shards: s.site.Shards, Types: plainType}, place.AsListed) {
 		for i, g := range s.nodes[n].GPUs {
 			if g.Free < g.Shards || g.Mode == share.MIG {
 				continue
