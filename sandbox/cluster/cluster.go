@@ -24,7 +24,7 @@ const DirVariable = "COTENANT_SANDBOX"
 const (
 	dirPrefix    = "cotenant-"
 	recordName   = "sandbox.json"
-	startTimeout = 90 * time.Second
+	startTimeout = 5 * time.Minute // in an emulated machine, setting up MariaDB alone takes 90 s
 )
 
 // Cluster is a sandbox's record. It is kept in its directory, for the processes that come later.

@@ -109,19 +109,26 @@ func poll(longest time.Duration, done func() bool) bool {
 	return true
 }
 
-// Await waits until a daemon is ready. If it dies first, the error holds the end of its log.
+// Await waits until a daemon is ready. If it dies or time runs out, the error holds the end of its log.
 func (c *Cluster) Await(ctx context.Context, name string, ready func() bool) error {
 	for !ready() {
 		if errors.Is(ctx.Err(), context.Canceled) {
 			return ctx.Err()
 		}
-		if ctx.Err() != nil || c.PID(name) == 0 {
-			log, _ := os.ReadFile(c.Log(name))
-			return fmt.Errorf("%s did not become ready. Its log ends:\n%s", name, log[max(len(log)-logTailBytes, 0):])
+		if c.PID(name) == 0 {
+			return c.failure(name, "ended before it was ready")
+		}
+		if ctx.Err() != nil {
+			return c.failure(name, "is running, but was not ready in time")
 		}
 		time.Sleep(pollInterval)
 	}
 	return nil
+}
+
+func (c *Cluster) failure(name, what string) error {
+	log, _ := os.ReadFile(c.Log(name))
+	return fmt.Errorf("%s %s. Its log ends:\n%s", name, what, log[max(len(log)-logTailBytes, 0):])
 }
 
 // Stop ends every process of the sandbox, and removes its cgroups and its directory.
