@@ -115,8 +115,17 @@ func (c *Confiner) Sync(grants []Grant) error {
 	return c.notInForce(enforceErr)
 }
 
-// Attach opens a job's instances to it. cgroupFile is /proc/PID/cgroup of one of its tasks, which
-// must not have run the user's code yet. Call it for every step of a job that has a grant.
+// Nodes lists the device files of a job's instances.
+func (c *Confiner) Nodes(jobID uint32) []string {
+	var paths []string
+	for _, minor := range c.jobs[jobID].minors {
+		paths = append(paths, c.nodePath(minor))
+	}
+	return paths
+}
+
+// Attach opens a job's instances to it. cgroupFile is /proc/PID/cgroup of a process in one of its steps,
+// which must not have run the user's code yet. Call it for every step of a job that has a grant.
 func (c *Confiner) Attach(jobID uint32, cgroupFile string) error {
 	if _, ok := c.jobs[jobID]; !ok {
 		return fmt.Errorf("job %d has no MIG instance", jobID)

@@ -74,6 +74,7 @@ func (n *Node) enforce(ctx context.Context, t *tenant) (share.Grant, error) {
 			return grant, err
 		}
 		grant.Mode, grant.Device = share.MIG, strings.Join(devices, ",")
+		grant.InstanceFiles = n.confinement.instanceFiles(t.id)
 	}
 	if first.Mode == share.MPS {
 		env, err := n.joinMPS(ctx, t)

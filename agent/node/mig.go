@@ -7,11 +7,9 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
-	"sync/atomic"
 
 	"github.com/google/renameio/v2"
 
-	"cotenant/agent/api"
 	"cotenant/agent/confine"
 	"cotenant/agent/jobdir"
 	"cotenant/agent/mig"
@@ -31,15 +29,6 @@ type migGPU struct {
 	instances []mig.Instance
 	fits      []mig.Size
 }
-
-// confinement keeps jobs to their own instances.
-type confinement struct {
-	mu       sync.Mutex
-	confiner *confine.Confiner
-	lapsed   atomic.Bool
-}
-
-func (c *confinement) inForce() bool { return !c.lapsed.Load() }
 
 // journal is the file of a MIG manager's records. It is in the run directory, which a reboot empties
 // as it does the GPUs, so that a full disk or a damaged database loses no instance.
@@ -115,25 +104,6 @@ func (n *Node) changeMIG(c *card, change func(*mig.Manager) error) error {
 		n.offerStale.raise()
 		n.roomChanged.raise()
 	}
-	return err
-}
-
-// syncConfinement opens each instance to its job alone.
-func (n *Node) syncConfinement() error {
-	n.confinement.mu.Lock()
-	defer n.confinement.mu.Unlock()
-	var grants []confine.Grant
-	n.mu.Lock()
-	for _, c := range n.migCards() {
-		for _, instance := range c.mig.instances {
-			if id := jobOf(instance); id != nil && instance.State == mig.Active {
-				grants = append(grants, confine.Grant{JobID: *id, GPUMinor: c.Minor, GPUInstance: instance.GPUInstance, ComputeInstance: instance.ComputeInstance})
-			}
-		}
-	}
-	n.mu.Unlock()
-	err := n.confinement.confiner.Sync(grants)
-	n.confinement.lapsed.Store(err != nil)
 	return err
 }
 
@@ -265,18 +235,5 @@ func (n *Node) sweepMIG() {
 	}
 	if err := n.syncConfinement(); err != nil && !errors.Is(err, confine.ErrNotInForce) {
 		n.Log.Error(err)
-	}
-}
-
-func (n *Node) taskStart(request api.Request) {
-	t := n.tenant(request.JobID)
-	if t == nil {
-		return
-	}
-	n.confinement.mu.Lock()
-	err := n.confinement.confiner.Attach(t.id, fmt.Sprintf("/proc/%d/cgroup", request.PID))
-	n.confinement.mu.Unlock()
-	if err != nil {
-		n.note(t, share.NoteNotEnforced, "%v.", err)
 	}
 }

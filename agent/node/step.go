@@ -38,7 +38,7 @@ func (n *Node) stepStart(ctx context.Context, caller api.Caller, request api.Req
 	stored, running := n.stepCalls.LoadOrStore(call, fresh)
 	if !running {
 		go func() {
-			fresh <- n.answerStep(ctx, request)
+			fresh <- n.answerStep(ctx, caller, request)
 			time.AfterFunc(time.Minute, func() { n.stepCalls.CompareAndDelete(call, fresh) }) // if the step was killed
 		}()
 	}
@@ -51,7 +51,7 @@ func (n *Node) stepStart(ctx context.Context, caller api.Caller, request api.Req
 	}
 }
 
-func (n *Node) answerStep(ctx context.Context, request api.Request) stepAnswer {
+func (n *Node) answerStep(ctx context.Context, caller api.Caller, request api.Request) stepAnswer {
 	grant, err := n.tryStep(ctx, request)
 	switch {
 	case err != nil && n.settings().ObserveOnly:
@@ -64,6 +64,10 @@ func (n *Node) answerStep(ctx context.Context, request api.Request) stepAnswer {
 		return stepAnswer{}
 	case grant == nil && err == nil:
 		pause(ctx, roomPoll)
+	case grant != nil && grant.Mode == share.MIG:
+		// On cgroup v2 slurmstepd is in the job's cgroup already, so a step with its grant no longer
+		// depends on us. Elsewhere this may be too early, and taskStart reports what still fails.
+		_ = n.confinement.letIn(request.JobID, caller.PID)
 	}
 	return stepAnswer{grant, err}
 }

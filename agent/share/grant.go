@@ -19,4 +19,7 @@ type Grant struct {
 	Device       string   `json:"device,omitempty"`
 	Numbered     bool     `json:"numbered,omitempty"`
 	OtherDevices []string `json:"other_devices,omitempty"`
+
+	// InstanceFiles lead to the job's MIG instances. On cgroup v2 only the agent can open them to the job.
+	InstanceFiles []string `json:"instance_files,omitempty"`
 }

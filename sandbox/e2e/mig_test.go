@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -275,4 +276,35 @@ func TestChurnWithCrashes(t *testing.T) {
 	if kills < 16 {
 		t.Errorf("the agent was killed only %d times", kills)
 	}
+}
+
+// The prolog has made the instance, but on cgroup v2 only the agent can let the job's cgroup into it.
+func TestAMIGJobsFirstStepFindsTheAgentDown(t *testing.T) {
+	r := start(t, oneGPU, set("mode=mig"), slurmConf("PrologFlags=Alloc"))
+	r.sh("salloc --no-shell --gres=shard:2")
+	job := r.sh("squeue -ho %i")
+	r.await("the grant", func() bool {
+		_, err := os.Stat(r.RunDir(r.NodeNames[0]) + "/jobs/" + job + "/grant")
+		return err == nil
+	})
+	must(t, r.KillAgents())
+	step := "srun --jobid=" + job + " gpuload busy=1ms"
+	if r.Cgroups != "v2" {
+		r.want(r.sh("%s", step), "kernels=")
+		return
+	}
+
+	undo := r.configure("agent_wait: 1s")
+	r.refused(step, "the agent on this node is down", "Only it can open the job's MIG instance")
+	undo()
+
+	r.configure("agent_wait: 5m")
+	r.sh("(%s; touch ended) >step.out 2>&1 &", step)
+	r.await("the step to wait", func() bool {
+		_, err := r.try("for pid in $(pgrep -f 'slurmstepd: \\[%s[.]1'); do grep -q libcotenant_step /proc/$pid/maps && exit; done; false", job)
+		return err == nil
+	})
+	must(t, r.StartAgents(t.Context()))
+	r.awaitFiles("ended")
+	r.want(r.read("step.out"), "kernels=")
 }

@@ -5,9 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"slices"
+	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"cotenant/agent/api"
+	"cotenant/agent/cgroup"
 	"cotenant/agent/config/site"
 	"cotenant/agent/jobdir"
 	"cotenant/agent/share"
@@ -47,13 +53,14 @@ func (s step) waitForGrant() share.Grant {
 			}
 		}
 		// What the agent set up for the job outlives it.
-		if grant, ok := dir.ReadGrant(); ok {
+		grant, granted := dir.ReadGrant()
+		if granted && !lockedOut(grant) {
 			return grant
 		}
 		if settings.ObserveOnly {
 			return share.Grant{}
 		}
-		if !confirmed {
+		if !confirmed && !granted {
 			var holds bool
 			if holds, confirmed = s.holdsShare(settings); confirmed && !holds {
 				return share.Grant{}
@@ -68,6 +75,14 @@ func (s step) waitForGrant() share.Grant {
 			time.Sleep(time.Second)
 		}
 	}
+}
+
+// lockedOut tells whether the device filter of cgroup v2 still keeps the job from its own MIG instance.
+// It treats slurmstepd as it will the tasks, once that is in the step's cgroup.
+func lockedOut(grant share.Grant) bool {
+	membership, _ := os.ReadFile("/proc/self/cgroup")
+	return strings.Contains(cgroup.Find(string(membership), "").Path, "/step_") &&
+		slices.ContainsFunc(grant.InstanceFiles, func(file string) bool { return errors.Is(unix.Access(file, unix.R_OK), unix.EPERM) })
 }
 
 // holdsShare asks Slurm, since a whole-GPU job can inherit the variables that mark a share.
@@ -87,6 +102,9 @@ func (s step) giveUp(settings site.Settings, dir jobdir.Dir, cause error) share.
 	problem := fmt.Sprintf("the agent on this node did not set up the job's GPU share (%v)", cause)
 	if dial := new(net.OpError); errors.As(cause, &dial) {
 		problem = fmt.Sprintf("the agent on this node is down, and stayed down for %v", settings.AgentWait)
+	}
+	if earlier, ok := dir.ReadGrant(); ok && lockedOut(earlier) {
+		return share.Grant{Refusal: problem + ". Only it can open the job's MIG instance, so this step was not started. Run it again, or ask your admin to check cotenantd."}
 	}
 	if settings.OnAgentDown != site.Run {
 		return share.Grant{Refusal: problem + ", so the job was not started. Submit it again, or ask your admin to check cotenantd."}
