@@ -30,8 +30,9 @@ type Client struct {
 // command prepares a command whose output does not depend on the caller's habits.
 func (c Client) command(ctx context.Context, name string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, c.locate(name), args...)
+	// With systemd's INVOCATION_ID, slurmd takes our unit's cgroup for its own: it lifts the limits, or fails.
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool {
-		return slices.ContainsFunc([]string{"SQUEUE_", "SINFO_", "SCONTROL_", "SACCT_", "SBATCH_"}, func(prefix string) bool {
+		return slices.ContainsFunc([]string{"SQUEUE_", "SINFO_", "SCONTROL_", "SACCT_", "SBATCH_", "INVOCATION_ID="}, func(prefix string) bool {
 			return strings.HasPrefix(entry, prefix)
 		})
 	})
