@@ -28,7 +28,7 @@ func filterTableCommand() *cobra.Command {
 				return err
 			}
 			if len(table.Missing) > 0 && !partial {
-				return fmt.Errorf("no agent has published the GPUs of %.200s: start cotenantd there, or leave those nodes out with --partial",
+				return fmt.Errorf("no agent has published the GPUs of %.200s: start cotenantd there and give it a few seconds, or leave those nodes out with --partial",
 					strings.Join(table.Missing, ", "))
 			}
 			if path == "-" {

@@ -34,7 +34,9 @@ func (r *rig) installForSystemd() {
 		printf '%%s\n' SLURM_CONF=$SLURM_CONF %s >/etc/default/cotenant`, r.RunDir(node), r.machine().Dir(), strings.Join(r.driverPaths(), " "))
 	r.sh("cotenant init >cotenant.patch && " + applyPatch)
 	r.restartSlurm()
-	r.sh("systemctl enable --now cotenantd && cotenant filter-table && systemctl enable --now cotenant-coschedule && cotenant doctor")
+	r.sh("systemctl enable --now cotenantd")
+	r.await("the agent to publish its GPUs", func() bool { _, err := r.try("cotenant filter-table"); return err == nil })
+	r.sh("systemctl enable --now cotenant-coschedule && cotenant doctor")
 }
 
 func TestTheUnitsUnderSystemd(t *testing.T) {
