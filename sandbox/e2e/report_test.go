@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"cotenant/agent/share"
 	"cotenant/cmd/report"
@@ -72,7 +73,10 @@ func TestReportsThroughAccounting(t *testing.T) {
 	}
 	r := start(t, func(o *cluster.Options) { o.Nodes, o.Accounting = 2, true })
 	const name = "=a|b,c"
-	spread := r.submit("--nodes=2 --gres=shard:2 -J "+name, "srun gpuload alloc=1G busy=2s")
+	submitted := time.Now()
+	spread := r.submit("--nodes=2 --gres=shard:2 -J "+name, "srun gpuload alloc=1G touch=up busy-until=done")
+	r.awaitFiles("up")
+	mostlyMeasured := time.Now().Add(2*time.Since(submitted) + 3*time.Second) // advice needs that, however slow the start was
 	array := r.submit("--array=1-2 --gres=gpu:1", "gpuload busy=1s")
 	r.submit("", "true")
 	requeued := r.submit("--gres=shard:1", `[ -e first ] || gpuload touch=first wait=never`)
@@ -80,6 +84,8 @@ func TestReportsThroughAccounting(t *testing.T) {
 	r.sh("scontrol requeue %s", requeued)
 	r.await("the requeue", func() bool { return r.field(requeued, "State") == "PENDING" })
 	r.sh("scontrol update job %s StartTime=now+2", requeued)
+	r.await("enough of the job for advice", func() bool { return time.Now().After(mostlyMeasured) })
+	r.touch("done")
 	r.awaitEmptyQueue()
 
 	const columns = "-j 1,2,3,4,5,6,7 -nP -o JobID,JobName,State,GPUs,Mode,Missing"
