@@ -48,6 +48,7 @@ test:
 # Clusters mostly wait for Slurm's scheduler, so more of them than cores is quicker.
 CLUSTERS_AT_ONCE ?= 5
 GOLANGCI_LINT ?= $(COTENANT_CACHE)/bin/golangci-lint
+PYTHON_LINT ?= $(COTENANT_CACHE)/python-lint/bin
 
 lint:
 	@.ci/deps --lint
@@ -55,6 +56,8 @@ lint:
 	$(GOLANGCI_LINT) run ./...
 	git grep -lE '^#!(/usr)?/bin/(env )?(ba)?sh' -- ':!*.tmpl' ':!*.go' ':!*.md' | xargs shellcheck
 	luacheck --quiet etc/*.lua
+	$(PYTHON_LINT)/ruff check --quiet .
+	git ls-files '*.py' ':!*/testdata/*' | xargs $(PYTHON_LINT)/mypy --no-error-summary
 
 # Every folder's bench-* targets, one after another. They want a quiet machine.
 bench: all

@@ -10,23 +10,23 @@ import torch
 MIB = 1 << 20
 
 
-def say(phase, **results):
+def say(phase: str, **results: object) -> None:
     print(json.dumps({"phase": phase, **results}), flush=True)
 
 
-def matrix():
+def matrix() -> torch.Tensor:
     # Constant data draws little power, which keeps the clock from falling under a full load.
     return torch.ones(4096, 4096, dtype=torch.float16, device="cuda")
 
 
-def version():
+def version() -> None:
     if not torch.cuda.is_available():
         problem = "finds no GPU" if torch.version.cuda else "was built without CUDA"
         sys.exit(f"PyTorch {torch.__version__} {problem}")
     say("version", version=str(torch.__version__))
 
 
-def hold():
+def hold() -> None:
     square = matrix()
     torch.mm(square, square)
     torch.conv2d(torch.ones(8, 16, 64, 64, device="cuda"), torch.ones(16, 16, 3, 3, device="cuda"))
@@ -35,8 +35,9 @@ def hold():
     sys.stdin.read()
 
 
-def fill():
-    step, most, held = 64 * MIB, 3072 * MIB, []
+def fill() -> None:
+    step, most = 64 * MIB, 3072 * MIB
+    held: list[torch.Tensor] = []
     try:
         while len(held) * step < most:
             held.append(torch.empty(step, dtype=torch.uint8, device="cuda"))
@@ -46,7 +47,7 @@ def fill():
     say("fill", bytes=len(held) * step)
 
 
-def graphs():
+def graphs() -> None:
     counter, graph = torch.ones(1, device="cuda"), torch.cuda.CUDAGraph()
     counter.add_(1)
     with torch.cuda.graph(graph):
@@ -59,7 +60,7 @@ def graphs():
     say("graphs")
 
 
-def launches():
+def launches() -> None:
     counter, batch, costs = torch.ones(1, device="cuda"), 512, []
     for _ in range(50):
         began = time.monotonic_ns()
@@ -70,10 +71,10 @@ def launches():
     say("launches", ns=statistics.median(costs))
 
 
-def load():
+def load() -> None:
     square, product, burst = matrix(), matrix(), 100
 
-    def run_until(end):
+    def run_until(end: int) -> int:
         done = 0
         while not done or time.monotonic_ns() < end:
             for _ in range(burst):

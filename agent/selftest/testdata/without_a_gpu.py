@@ -10,7 +10,8 @@ import torch
 
 class OnMeta(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        return function(*args, **{name: "meta" if name == "device" else value for name, value in (kwargs or {}).items()})
+        moved = {name: "meta" if name == "device" else value for name, value in (kwargs or {}).items()}
+        return function(*args, **moved)
 
 
 for name, result in {"is_available": True, "synchronize": None, "memory_reserved": 0}.items():

@@ -18,7 +18,8 @@ driver.cuModuleGetFunction(ctypes.byref(kernel), module, b"any")
 
 def launch(ns):
     length = ctypes.c_uint64(ns)
-    assert not driver.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, None, (ctypes.c_void_p * 1)(ctypes.addressof(length)), None)
+    arguments = (ctypes.c_void_p * 1)(ctypes.addressof(length))
+    assert not driver.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, None, arguments, None)
 
 
 class ones:
