@@ -11,6 +11,9 @@ import (
 	"cotenant/agent/share"
 )
 
+// ErrUnstorable marks a run that no later try could store, such as one with a value that is not a number.
+var ErrUnstorable = errors.New("the record cannot be stored")
+
 const byKey = `job_id = ? AND restart = ? AND started = ? AND cluster = ?`
 
 func keyArgs(key share.Key) []any {
@@ -37,7 +40,7 @@ func (d *DB) SaveRun(ctx context.Context, run *share.Run) error {
 func putRun(tx *sql.Tx, run *share.Run) error {
 	brief, rest, err := encode(run)
 	if err != nil {
-		return err
+		return fmt.Errorf("%w: %w", ErrUnstorable, err)
 	}
 	var ended *int64
 	if run.End != nil {

@@ -62,6 +62,9 @@ type MPS struct {
 	OneUserPerNode     bool   `mapstructure:"one_user_per_node"`
 }
 
+// IsSafe tells whether `mode: auto` may choose MPS: the admin accepts shared faults, and users need not take turns.
+func (m MPS) IsSafe() bool { return m.AcceptSharedFaults && (m.MultiUser || m.OneUserPerNode) }
+
 // Timeslice tunes the token scheduler.
 type Timeslice struct {
 	MaxQuota time.Duration `mapstructure:"max_quota"`
