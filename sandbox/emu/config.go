@@ -24,6 +24,7 @@ type Spec struct {
 	Seed     string  // makes UUIDs differ between machines
 	NearCPUs [][]int // by minor; optional
 	Driver   string  // 535, 550, 595 (if empty) or 615
+	Settings Settings
 }
 
 // config, profile and gpuConfig mirror the structs of core/state.h, byte for byte.
@@ -35,6 +36,7 @@ type config struct {
 	IdleWatts, LimitWatts, PCIID, ProfileCount uint32
 	Profiles                                   [8]profile
 	GPUs                                       [maxGPUs]gpuConfig
+	Settings                                   settings
 }
 
 type profile struct {
@@ -70,6 +72,10 @@ func (s Spec) config() (*config, error) {
 		Driver: driver.branch, CUDAVersion: driver.cuda, Owner: uint32(os.Geteuid()), GPUCount: uint32(s.GPUs),
 		MemoryMiB: model.memoryMiB, ReservedMiB: model.reservedMiB, SMs: model.sms, Capability: model.capability,
 		IdleWatts: model.idleWatts, LimitWatts: model.limitWatts, PCIID: model.pciDevice<<16 | nvidiaVendor,
+	}
+	var err error
+	if c.Settings, err = s.Settings.resolve(); err != nil {
+		return nil, err
 	}
 	copy(c.Name[:], model.name)
 	copy(c.DriverVersion[:], driver.version)

@@ -74,18 +74,20 @@ func TestNVIDIAsPythonClients(t *testing.T) {
 	if err != nil || json.Unmarshal(output, &got) != nil {
 		t.Fatalf("%v: %s", err, output)
 	}
-	equal(t, got, seen{"NVIDIA H100 80GB HBM3", r.GPUs()[0].UUID, "00000000:07:00.0", "CUDA_ERROR_OUT_OF_MEMORY", 1324, 1324})
+	equal(t, got, seen{"NVIDIA H100 80GB HBM3", r.GPUs()[0].UUID, "00000000:07:00.0", "CUDA_ERROR_OUT_OF_MEMORY", 1024 + contextBytes/mib, 1024 + contextBytes/mib})
 	equal(t, must(r.Usage())[0].Work, 3*time.Millisecond)
 }
 
 func TestContextsTakeTurnsAndPayForEachSwitch(t *testing.T) {
-	r := newRig(t, emu.Spec{})
-	a := r.hog()
-	r.holder("1G")
-	r.wantShares(map[*load]float64{a: 1})
-	b, c := r.hog(), r.hog()
-	const third = 2000.0 / 2025 / 3
-	r.wantShares(map[*load]float64{a: third, b: third, c: third})
+	for _, us := range []time.Duration{25, 220} {
+		r := newRig(t, emu.Spec{Settings: emu.Settings{SwitchCost: us * time.Microsecond}})
+		a := r.hog()
+		r.holder("1G")
+		r.wantShares(map[*load]float64{a: 1})
+		b, c := r.hog(), r.hog()
+		third := 2000 / (2000 + float64(us)) / 3
+		r.wantShares(map[*load]float64{a: third, b: third, c: third})
+	}
 }
 
 func TestAShortKernelPreemptsALongOne(t *testing.T) {

@@ -19,8 +19,9 @@ import (
 
 // Machine is one emulated node's GPUs and driver.
 type Machine struct {
-	dir  string
-	gpus []GPU
+	dir      string
+	gpus     []GPU
+	settings settings
 }
 
 // GPU is one physical GPU.
@@ -97,7 +98,7 @@ func Open(dir string) (*Machine, error) {
 	if header.Config.GPUCount > maxGPUs {
 		return nil, fmt.Errorf("%s is damaged: create the machine again", file.Name())
 	}
-	machine := &Machine{dir: dir}
+	machine := &Machine{dir: dir, settings: header.Config.Settings}
 	for minor, gpu := range header.Config.GPUs[:header.Config.GPUCount] {
 		machine.gpus = append(machine.gpus, GPU{
 			UUID:        unix.ByteSliceToString(gpu.UUID[:]),
@@ -126,10 +127,16 @@ func (m *Machine) NVMLPath() string { return filepath.Join(m.LibDir(), "libnvidi
 // GPUs lists the GPUs by minor.
 func (m *Machine) GPUs() []GPU { return m.gpus }
 
+// ContextBytes is the GPU memory that each context takes.
+func (m *Machine) ContextBytes() uint64 { return m.settings.ContextBytes }
+
+// SwitchCost is the time that the GPU loses each time that it turns to another context.
+func (m *Machine) SwitchCost() time.Duration { return m.settings.SwitchCost }
+
 // Instances lists the MIG instances that exist now.
 func (m *Machine) Instances() ([]Instance, error) { return list[Instance](m, "instances") }
 
-// Usage lists the last 4096 contexts, those of ended processes too, oldest first.
+// Usage lists the last 8192 contexts, those of ended processes too, oldest first.
 func (m *Machine) Usage() ([]Usage, error) { return list[Usage](m, "usage") }
 
 func list[T any](m *Machine, what string) ([]T, error) {

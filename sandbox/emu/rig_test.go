@@ -20,7 +20,7 @@ import (
 
 const (
 	mib          = 1 << 20
-	contextBytes = 300 * mib
+	contextBytes = emu.DefaultContextBytes
 )
 
 // rig is a machine, and the environment of the programs that a test starts on it.
@@ -48,6 +48,7 @@ func (r rig) command(program string, arguments ...string) *exec.Cmd {
 // result is a line of gpuload's output.
 type result struct {
 	Devices, SMs, MPS int
+	Processes         int
 	UUID              string
 	Bytes             uint64
 	FreeBytes         uint64 `json:"free_bytes"`

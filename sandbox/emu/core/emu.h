@@ -39,6 +39,9 @@ static inline void emu_unlock_at_exit(UNUSED int *guard) { emu_unlock(); }
 bool emu_claim_slot(int slot);
 void emu_release_slot(int slot);
 bool emu_slot_alive(int slot);
+int emu_slot_pid(int slot);
+bool emu_on_host(void);
+struct command *emu_queue(int context_slot);
 
 // process.c
 struct process *process_register(void);

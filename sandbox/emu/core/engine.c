@@ -16,7 +16,7 @@ struct engine *engine_of(struct device device)
 
 struct command *queue_at(const struct context *context, uint64_t number)
 {
-	return &emu->queues[context - emu->contexts][number % QUEUE_SLOTS];
+	return &emu_queue(context - emu->contexts)[number % QUEUE_SLOTS];
 }
 
 static struct command *head(const struct context *context) { return queue_at(context, context->done + 1); }
@@ -25,6 +25,26 @@ static bool runnable(const struct context *context)
 {
 	return context->done < context->issued && head(context)->kind != GATE;
 }
+
+// next_working steps through the contexts with commands queued, from NULL, so that idle ones cost nothing.
+static struct context *next_working(const struct context *after)
+{
+	for (int slot = after ? after - emu->contexts + 1 : 0; slot < emu->context_end; slot++) {
+		uint64_t *word = &emu->working[slot / 64], rest = *word >> slot % 64;
+		if (!rest) {
+			slot |= 63;
+			continue;
+		}
+		slot += __builtin_ctzll(rest);
+		struct context *context = &emu->contexts[slot];
+		if (context->done < context->issued)
+			return context;
+		*word &= ~(UINT64_C(1) << slot % 64);
+	}
+	return NULL;
+}
+
+#define EACH_WORKING(name) for (struct context *name = NULL; (name = next_working(name));)
 
 static int tenant_of(const struct context *context)
 {
@@ -67,9 +87,9 @@ double meter_share(const struct meter *meter, uint64_t ticks)
 static void find_ready(struct device device, struct ready *ready)
 {
 	ready->count = 0;
-	for (int i = 0; i < emu->context_end; i++)
-		if (context_on(&emu->contexts[i], device) && runnable(&emu->contexts[i]))
-			ready->contexts[ready->count++] = &emu->contexts[i];
+	EACH_WORKING (context)
+		if (context_on(context, device) && runnable(context))
+			ready->contexts[ready->count++] = context;
 }
 
 // choose_tenant passes the engine on if that is due, and tells whether another tenant waits.
@@ -89,7 +109,7 @@ static bool choose_tenant(struct engine *engine, const struct ready *ready)
 		return false;
 	if (holder_ready && engine->now < engine->slice_end)
 		return true;
-	engine->switch_end = engine->now + (engine->tenant ? SWITCH_NS : 0);
+	engine->switch_end = engine->now + (engine->tenant ? emu->config.settings.switch_ns : 0);
 	engine->slice_end = engine->switch_end + SLICE_NS;
 	engine->tenant = (engine->tenant + nearest) % TENANTS;
 	return choose_tenant(engine, ready);
@@ -152,16 +172,19 @@ static void run(struct device device, struct ready *ready, uint64_t end)
 
 	// NVML charges the clients' time to their server.
 	int server = engine->tenant - 1 - MAX_CONTEXTS;
-	for (int i = 0; server >= 0 && i < emu->context_end; i++)
-		if (context_on(&emu->contexts[i], device) && emu->contexts[i].process == server)
+	for (int i = 0; server >= 0 && i < emu->context_end; i++) {
+		if (context_on(&emu->contexts[i], device) && emu->contexts[i].process == server) {
 			meter_add(&emu->contexts[i].busy, engine->now, step);
+			break;
+		}
+	}
 	engine->now += step;
 }
 
 static void advance(struct device device)
 {
 	struct engine *engine = engine_of(device);
-	struct ready ready;
+	static struct ready ready; // too large for a small stack; the lock guards it
 	for (find_ready(device, &ready); ready.count; find_ready(device, &ready)) {
 		bool contended = choose_tenant(engine, &ready);
 		if (engine->now >= emu->now)
@@ -180,11 +203,9 @@ static void advance(struct device device)
 
 void engines_advance(void)
 {
-	for (int i = 0; i < emu->context_end; i++) {
-		const struct context *context = &emu->contexts[i];
-		if (context->live && runnable(context) && engine_of(context->device)->now < emu->now)
+	EACH_WORKING (context)
+		if (runnable(context) && engine_of(context->device)->now < emu->now)
 			advance(context->device);
-	}
 }
 
 // resume takes in new work. An engine whose clock is behind has been idle.
@@ -203,6 +224,8 @@ uint64_t queue_push(struct context *context, enum command_kind kind, uint64_t ns
 {
 	uint64_t number = context->issued + 1;
 	*queue_at(context, number) = (struct command){kind, ns, queue_at(context, number - 1)->queued_ns + ns, 0};
+	int slot = context - emu->contexts;
+	emu->working[slot / 64] |= UINT64_C(1) << slot % 64;
 	context->issued = number;
 	resume(context->device);
 	return number;
@@ -229,13 +252,11 @@ static uint64_t earliest_turn(const struct context *context)
 	if (engine->tenant == tenant_of(context))
 		return start;
 	double drain = 0;
-	for (int i = 0; i < emu->context_end; i++) {
-		const struct context *other = &emu->contexts[i];
+	EACH_WORKING (other)
 		if (context_on(other, context->device) && runnable(other) && tenant_of(other) == engine->tenant)
 			drain = MAX(drain, time_for(other, other->issued));
-	}
 	uint64_t handover = start + (uint64_t)MIN(drain, SLICE_NS);
-	return MAX(start, MIN(handover, engine->slice_end)) + SWITCH_NS;
+	return MAX(start, MIN(handover, engine->slice_end)) + emu->config.settings.switch_ns;
 }
 
 // queue_earliest_finish is a time before which a queued command cannot finish, whatever

@@ -14,7 +14,13 @@ struct process *process_register(void)
 		if (process->pid || !emu_claim_slot(slot))
 			continue;
 		emu->process_end = MAX(emu->process_end, slot + 1);
-		*process = (struct process){.pid = getpid(), .uid = geteuid(), .server = NONE, .percent = 100};
+		*process = (struct process){
+			.pid = getpid(),
+			.uid = geteuid(),
+			.inner_pid = emu->config.settings.host_pids && !emu_on_host(),
+			.server = NONE,
+			.percent = 100,
+		};
 		return process;
 	}
 	return NULL;
@@ -102,15 +108,35 @@ static void reap_if_dead(int slot)
 	process_remove(process);
 }
 
+// No process can learn its own id in an outer namespace, so the first process of the host that comes by does.
+static void learn_host_pids(void)
+{
+	bool on_host = false;
+	for (int slot = 0; slot < emu->process_end; slot++) {
+		struct process *process = &emu->processes[slot];
+		if (!process->pid || !process->inner_pid)
+			continue;
+		if (!(on_host = on_host || emu_on_host()))
+			return;
+		process->pid = emu_slot_pid(slot) ?: process->pid;
+		for (int i = 0; i < emu->context_end; i++)
+			if (owns(process, &emu->contexts[i]))
+				emu->accounts[emu->contexts[i].account].pid = process->pid;
+		process->inner_pid = false;
+	}
+}
+
 // process_reap removes the processes that died without saying so.
 void process_reap(void)
 {
+	learn_host_pids();
 	for (int slot = 0; slot < emu->process_end; slot++)
 		reap_if_dead(slot);
 }
 
 void process_reap_on(int minor)
 {
+	learn_host_pids();
 	for (int slot = 0; slot < emu->process_end; slot++)
 		for (int i = 0; i < emu->processes[slot].device_count; i++)
 			if (emu->processes[slot].holdings[i].device.minor == minor)
@@ -166,7 +192,8 @@ CUresult context_open(struct process *process, int ordinal, struct context **ope
 	int slot = 0;
 	while (slot < MAX_CONTEXTS && emu->contexts[slot].live)
 		slot++;
-	if (slot == MAX_CONTEXTS || !memory_charge(process, ordinal, process->is_server ? SERVER_BYTES : CONTEXT_BYTES))
+	uint64_t bytes = process->is_server ? SERVER_BYTES : emu->config.settings.context_bytes;
+	if (slot == MAX_CONTEXTS || !memory_charge(process, ordinal, bytes))
 		return CUDA_ERROR_OUT_OF_MEMORY;
 
 	emu->context_end = MAX(emu->context_end, slot + 1);

@@ -13,19 +13,17 @@
 #define MS (1000 * US)
 #define SECOND (1000 * MS)
 
-#define SWITCH_NS (25 * US)
 #define SLICE_NS (2 * MS)
 #define TICK_NS (100 * MS) // NVML's sampling period
-#define CONTEXT_BYTES (300 * MIB)
 #define SERVER_BYTES (30 * MIB)
 
 enum {
 	MAX_GPUS = 16,
 	MAX_PROFILES = 8,
 	MAX_INSTANCES = 7,
-	MAX_PROCESSES = 256,
-	MAX_CONTEXTS = 256,
-	MAX_ACCOUNTS = 4096,
+	MAX_PROCESSES = 4096,
+	MAX_CONTEXTS = 4096,
+	MAX_ACCOUNTS = 2 * MAX_CONTEXTS,
 	MAX_CGROUP_LIMITS = 128,
 	MAX_VICTIMS = 64,
 	MAX_CPUS = 1024,
@@ -50,6 +48,11 @@ struct gpu_config {
 	uint32_t index, mig;
 };
 
+struct settings {
+	uint64_t switch_ns, context_bytes;
+	uint32_t copy_lock, host_pids;
+};
+
 struct config {
 	char name[64], driver_version[32];
 	uint32_t driver, cuda_version, owner, gpu_count;
@@ -57,6 +60,7 @@ struct config {
 	uint32_t idle_watts, limit_watts, pci_id, profile_count;
 	struct profile profiles[MAX_PROFILES];
 	struct gpu_config gpus[MAX_GPUS]; // by minor
+	struct settings settings;
 };
 
 // A meter sums nanoseconds, in all and for each recent tick.
@@ -113,6 +117,7 @@ struct holding {
 struct process {
 	int pid; // 0 for a free slot
 	uint32_t uid;
+	bool inner_pid; // pid is that of its own namespace, until a process of the host looks it up
 	int error;	// sticky CUresult
 	int server;	// slot of its MPS server, or NONE
 	double percent; // of threads; a server's is for its future clients
@@ -172,14 +177,23 @@ struct state {
 	pthread_mutex_t mutex;
 	uint64_t now, booted_at, reaped_at;
 	uint64_t epoch_ns; // wall clock minus monotonic clock
+	uint64_t pid_namespace;
 	int process_end, context_end, next_account;
 	struct faults faults;
 	struct gpu gpus[MAX_GPUS];
 	struct process processes[MAX_PROCESSES];
+	pthread_mutex_t lifelines[MAX_PROCESSES];
+	uint64_t working[MAX_CONTEXTS / 64]; // a bit for each context that may have commands queued
 	struct context contexts[MAX_CONTEXTS];
 	struct account accounts[MAX_ACCOUNTS];
 	struct cgroup_limit cgroup_limits[MAX_CGROUP_LIMITS];
-	struct command queues[MAX_CONTEXTS][QUEUE_SLOTS];
+};
+
+// The queues follow the state in its file. They are large, so a process maps only the blocks that it needs.
+enum { BLOCK_QUEUES = 16, QUEUE_BLOCKS = MAX_CONTEXTS / BLOCK_QUEUES };
+
+struct queue_block {
+	struct command queues[BLOCK_QUEUES][QUEUE_SLOTS];
 };
 
 #endif

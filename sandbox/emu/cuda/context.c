@@ -56,7 +56,7 @@ static void stop(struct cuda_context *context)
 		event->magic = 0;
 	context_close(context->shared);
 	context->shared = NULL;
-	self->holdings[context->ordinal].bytes -= CONTEXT_BYTES;
+	self->holdings[context->ordinal].bytes -= emu->config.settings.context_bytes;
 }
 
 static CUresult synchronize(struct cuda_context *context)

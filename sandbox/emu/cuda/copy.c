@@ -1,15 +1,20 @@
-// Copies and memsets. They take no GPU time, but a blocking copy waits for the default stream.
+// Copies and memsets. They take no GPU time, but a blocking copy waits for its stream.
 #include "cuda.h"
 
-static CUresult start(struct stream *handle, struct transfer transfer)
-{
-	return submit(handle, &(struct work){.kind = TRANSFER, .transfer = transfer});
-}
+static bool pageable(uint64_t address) { return is_host_address(address) && !host_pinned(address); }
 
 static CUresult finish(struct stream *handle, struct transfer transfer)
 {
-	TRY(stream_synchronize(handle));
+	TRY(pageable(transfer.to) || pageable(transfer.from) ? stream_drain_locked(handle) : stream_synchronize(handle));
 	return transfer_run(&transfer);
+}
+
+// As NVIDIA documents, even the asynchronous form of a copy to pageable memory returns only when it is done.
+static CUresult start(struct stream *handle, struct transfer transfer)
+{
+	if (!captures_open && !transfer.pattern_size && pageable(transfer.to))
+		return finish(handle, transfer);
+	return submit(handle, &(struct work){.kind = TRANSFER, .transfer = transfer});
 }
 
 static struct transfer linear(uint64_t to, uint64_t from, size_t size)

@@ -86,6 +86,7 @@ struct cuda_context {
 	struct event *events;
 	uint64_t last_blocking; // the latest command that the legacy stream waits for
 	struct host_call *calls, **calls_end;
+	atomic_int locked; // by a copy that waits; see stream_drain_locked
 };
 
 // Work is anything that a stream does, now or as a node of a graph.
@@ -119,15 +120,17 @@ CUresult context_current(struct cuda_context **context);
 	struct cuda_context *name; \
 	TRY(context_current(&name))
 
-// stream.c. All but thread_id and the last two need the lock.
+// stream.c. All but thread_id and the last three need the lock.
 enum { NON_BLOCKING = 1 };
 uint64_t thread_id(void);
+bool wait_if_locked(struct cuda_context *context);
 CUresult stream_find(struct stream *handle, struct stream **stream);
 CUresult await(struct cuda_context *context, uint64_t number);
 CUresult enqueue(struct stream *stream, enum command_kind kind, uint64_t ns);
 uint64_t stream_position(const struct stream *stream);
 void stream_follow(struct stream *stream, uint64_t number);
 CUresult stream_synchronize(struct stream *handle);
+CUresult stream_drain_locked(struct stream *handle);
 CUresult stream_device(struct stream *handle, int *ordinal);
 
 // ON_STREAM takes the lock and declares `stream`.
@@ -202,5 +205,12 @@ CUresult memory_free(uint64_t address);
 CUresult transfer_run(const struct transfer *transfer);
 void pools_trim(void);
 char *host_pages(size_t size);
+bool is_host_address(uint64_t address);
+
+// pinned.c takes its own lock.
+bool host_pinned(uint64_t address);
+
+// memory.c
+CUresult check_request(const void *result, size_t size);
 
 #endif

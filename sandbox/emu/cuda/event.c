@@ -11,7 +11,9 @@ enum { DISABLE_TIMING = 2, ALL_FLAGS = 7 };
 #define ON_EVENT(event) \
 	REQUIRE(self, CUDA_ERROR_NOT_INITIALIZED); \
 	LOCKED(); \
-	CHECK_EVENT(event)
+	do \
+		CHECK_EVENT(event); \
+	while (wait_if_locked(event->context))
 
 static bool happened(struct event *event)
 {

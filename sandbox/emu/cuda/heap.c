@@ -101,6 +101,13 @@ char *host_pages(size_t size)
 	return pages == MAP_FAILED ? NULL : pages;
 }
 
+// Managed memory lies among the host's addresses, but is in the table.
+bool is_host_address(uint64_t address)
+{
+	HEAP_LOCKED();
+	return address && address < FIRST_ADDRESS && !heap_find(address);
+}
+
 // locate finds the host memory behind an address: NULL for a buffer too large to keep.
 static CUresult locate(uint64_t address, size_t span, char **bytes)
 {

@@ -112,7 +112,7 @@ static CUresult launch(void *function, bool sized, struct stream *handle, void *
 	VALID(sized);
 	uint64_t ns = kernel_length(parameters, extra);
 	// This path takes no lock and writes nothing, so that it can show what an interposer costs.
-	if (!ns && !captures_open)
+	if (!ns && !captures_open && !context->locked)
 		return CUDA_SUCCESS;
 	return submit(handle, &(struct work){.kind = KERNEL, .ns = ns});
 }

@@ -1,4 +1,4 @@
-// Plain, pitched, managed, array and pinned host memory.
+// Plain, pitched, managed and array memory.
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -15,7 +15,7 @@ static CUresult check_may_block(void)
 	return capture_check_unsafe_call();
 }
 
-static CUresult check_request(const void *result, size_t size)
+CUresult check_request(const void *result, size_t size)
 {
 	VALID(result && size);
 	REQUIRE(size < LARGEST_REQUEST, CUDA_ERROR_OUT_OF_MEMORY);
@@ -197,32 +197,3 @@ API(cuArrayCreate, _v2, 3020, uint64_t *handle, const struct array_2d *array)
 
 API(cuArrayDestroy, , 2000, uint64_t handle) { return handle ? cuMemFree_v2(handle) : CUDA_ERROR_INVALID_HANDLE; }
 API(cuMipmappedArrayDestroy, , 5000, uint64_t handle) { return cuArrayDestroy(handle); }
-
-API(cuMemHostAlloc, , 2020, void **pointer, size_t size, UNUSED unsigned flags)
-{
-	CURRENT(context);
-	TRY(check_request(pointer, size));
-	return posix_memalign(pointer, ALIGNMENT, size) ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
-}
-
-API(cuMemAllocHost, _v2, 3020, void **pointer, size_t size) { return cuMemHostAlloc(pointer, size, 0); }
-
-API(cuMemFreeHost, , 2000, void *pointer)
-{
-	free(pointer);
-	return CUDA_SUCCESS;
-}
-
-API(cuMemHostGetDevicePointer, _v2, 3020, void **address, void *pointer, unsigned flags)
-{
-	VALID(address && pointer && !flags);
-	*address = pointer;
-	return CUDA_SUCCESS;
-}
-
-API(cuMemHostRegister, _v2, 6050, void *pointer, size_t size)
-{
-	return pointer && size ? check_device(0) : CUDA_ERROR_INVALID_VALUE;
-}
-
-API(cuMemHostUnregister, , 4000, void *pointer) { return pointer ? check_device(0) : CUDA_ERROR_INVALID_VALUE; }

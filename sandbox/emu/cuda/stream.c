@@ -1,8 +1,11 @@
 // Streams, and waiting for the GPU.
+#include <linux/futex.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "cuda.h"
 
@@ -60,7 +63,18 @@ static CUresult stream_new(struct cuda_context *context, struct stream wanted, s
 	return CUDA_SUCCESS;
 }
 
-CUresult stream_find(struct stream *handle, struct stream **stream)
+// wait_if_locked lets go of the machine's lock to wait, so after true the caller checks its handle again.
+bool wait_if_locked(struct cuda_context *context)
+{
+	if (!context->locked)
+		return false;
+	emu_unlock();
+	syscall(SYS_futex, &context->locked, FUTEX_WAIT_PRIVATE, true, NULL);
+	emu_lock();
+	return true;
+}
+
+static CUresult look_up(struct stream *handle, struct stream **stream)
 {
 	if (handle != LEGACY_STREAM && handle != PER_THREAD_STREAM) {
 		REQUIRE(handle && handle->magic == STREAM_MAGIC, CUDA_ERROR_INVALID_HANDLE);
@@ -75,6 +89,14 @@ CUresult stream_find(struct stream *handle, struct stream **stream)
 		if ((*stream)->thread == thread_id())
 			return CUDA_SUCCESS;
 	return stream_new(context, (struct stream){.thread = thread_id()}, stream);
+}
+
+CUresult stream_find(struct stream *handle, struct stream **stream)
+{
+	do
+		TRY(look_up(handle, stream));
+	while (wait_if_locked((*stream)->context));
+	return CUDA_SUCCESS;
 }
 
 // stream_position is the command that the stream's next work must follow. The legacy stream and
@@ -150,6 +172,21 @@ CUresult stream_synchronize(struct stream *handle)
 	TRY(capture_check_wait(stream));
 	TRY(capture_check_unsafe_call());
 	return await(stream->context, own_last(stream));
+}
+
+// stream_drain_locked waits as a pageable copy does: other threads' calls on the context's streams
+// and events wait with it.
+CUresult stream_drain_locked(struct stream *handle)
+{
+	ON_STREAM(handle);
+	TRY(capture_check_wait(stream));
+	TRY(capture_check_unsafe_call());
+	struct cuda_context *context = stream->context;
+	context->locked = emu->config.settings.copy_lock;
+	CUresult result = await(context, own_last(stream));
+	context->locked = false;
+	syscall(SYS_futex, &context->locked, FUTEX_WAKE_PRIVATE, INT_MAX);
+	return result;
 }
 
 static CUresult synchronize(struct stream *handle)

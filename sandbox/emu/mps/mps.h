@@ -10,7 +10,7 @@
 
 #define POLL_NS (10 * MS)
 
-enum { LINE_SIZE = 1024, REPLY_SIZE = 32768, MAX_ORDINALS = 64 };
+enum { LINE_SIZE = 1024, REPLY_SIZE = 65536, MAX_ORDINALS = 64 };
 
 struct daemon {
 	bool multiuser;

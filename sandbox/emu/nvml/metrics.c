@@ -161,7 +161,7 @@ NVML nvmlDeviceGetProcessUtilization(void *handle, struct process_sample *list, 
 	}
 	REQUIRE(found, NVML_NOT_FOUND);
 	// Like NVIDIA's, the size asked for is that of the buffer of samples, so it holds for the next call.
-	return counted(list ? found : MAX_PROCESSES, count, list);
+	return counted(list ? found : MAX(256, 2 * found), count, list);
 }
 
 struct gpm_sample {

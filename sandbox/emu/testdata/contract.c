@@ -1,9 +1,11 @@
 // The driver API as NVIDIA's own cuda.h declares it. The argument names the check to run.
+#define _GNU_SOURCE
 #include <cuda.h>
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -311,6 +313,54 @@ static void lookups(void)
 	EQUAL(function, NULL);
 }
 
+static void *copy_out(void *to)
+{
+	CUdeviceptr from;
+	OK(cuCtxSetCurrent(context));
+	OK(cuMemAlloc(&from, 8));
+	OK(launch(NULL, 300 * MS));
+	OK(getenv("ASYNC") ? cuMemcpyDtoHAsync(to, from, 8, NULL) : cuMemcpyDtoH(to, from, 8));
+	return NULL;
+}
+
+static CUevent old_event;
+static CUresult query_stream(CUstream stream) { return cuStreamQuery(stream); }
+static CUresult query_event(CUstream stream __attribute__((unused))) { return cuEventQuery(old_event); }
+static CUresult launch_nothing(CUstream stream) { return launch(stream, 0); }
+
+// longest_call_ms makes a call on an idle stream, over and over, while another thread's copy waits for the GPU.
+static int longest_call_ms(CUresult (*call)(CUstream), void *to)
+{
+	CUstream idle = new_stream(CU_STREAM_NON_BLOCKING);
+	pthread_t copier;
+	EQUAL(pthread_create(&copier, NULL, copy_out, to), 0);
+	int longest = 0;
+	while (pthread_tryjoin_np(copier, NULL)) {
+		struct timespec before, after;
+		clock_gettime(CLOCK_MONOTONIC, &before);
+		OK(call(idle));
+		clock_gettime(CLOCK_MONOTONIC, &after);
+		int ms = (after.tv_sec - before.tv_sec) * 1000 + (after.tv_nsec - before.tv_nsec) / 1000000;
+		longest = ms > longest ? ms : longest;
+		usleep(1000);
+	}
+	return longest;
+}
+
+// blocking names the calls that a copy held up for most of its wait.
+static void blocking(void)
+{
+	uint64_t pageable;
+	void *pinned;
+	OK(cuMemAllocHost(&pinned, 8));
+	old_event = record(NULL);
+	OK(cuEventSynchronize(old_event));
+	printf("%s", longest_call_ms(query_stream, &pageable) > 150 ? "stream " : "");
+	printf("%s", longest_call_ms(query_event, &pageable) > 150 ? "event " : "");
+	printf("%s", longest_call_ms(launch_nothing, &pageable) > 150 ? "launch " : "");
+	printf("%s", longest_call_ms(query_stream, pinned) > 150 ? "pinned " : "");
+}
+
 // cost prints the nanoseconds that a launch of length 0 takes.
 static void cost(void)
 {
@@ -328,7 +378,8 @@ int main(int argc, char **argv)
 		const char *name;
 		void (*run)(void);
 	} checks[] = {CHECK(events), CHECK(streams), CHECK(queue), CHECK(graphs), CHECK(capture), CHECK(copies),
-		      CHECK(memory), CHECK(pools),   CHECK(vmm),   CHECK(forks),  CHECK(lookups), CHECK(cost)};
+		      CHECK(memory), CHECK(pools),   CHECK(vmm),   CHECK(forks),  CHECK(lookups), CHECK(cost),
+		      CHECK(blocking)};
 	CUmodule module;
 	EQUAL(cuCtxSynchronize(), CUDA_ERROR_NOT_INITIALIZED);
 	OK(cuInit(0));
