@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"cotenant/agent/advice"
 	"cotenant/agent/share"
 )
 
@@ -189,8 +190,8 @@ func headline(run *share.Run) []string {
 	if stat := run.Usage.GPUBusy; stat != nil {
 		busy = strconv.FormatFloat(stat.Mean*100, 'f', 0, 64) + "%"
 	}
-	if stat := run.Usage.GPUMemory; stat != nil {
-		peak = strings.ToLower(strings.ReplaceAll(share.FormatSize(uint64(stat.Peak)), " ", ""))
+	if bytes := advice.MemoryPeak(run.Usage); bytes != nil {
+		peak = strings.ToLower(strings.ReplaceAll(share.FormatSize(uint64(*bytes)), " ", ""))
 	}
 	return append(pairs, "busy="+busy, "peak="+peak)
 }
@@ -203,6 +204,9 @@ func formatPart(run share.Run, rich richness) string {
 		}
 	}
 	run.Notes = kinds
+	if rich == totalsOnly { // the headline must agree with a report made from this part
+		run.Usage.Kernels = nil
+	}
 
 	pairs := headline(&run)
 	for _, key := range keys[rich] {

@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 
+	"cotenant/agent/advice"
 	"cotenant/agent/share"
 	"cotenant/db/dbtest"
 )
@@ -64,6 +65,21 @@ func TestRunComesBack(t *testing.T) {
 		run.Job = share.Job{Key: share.Key{JobID: run.JobID, Restart: run.Restart, Start: run.Start}, Batch: true, Nodes: run.Nodes}
 		if diff := cmp.Diff(run, decodeOne(t, text), closely); diff != "" {
 			t.Fatalf("%s\n%s", text, diff)
+		}
+	}
+}
+
+func TestThePeakForPeopleIsTheReports(t *testing.T) {
+	run := dbtest.Run(1)
+	run.Usage.GPUMemory.Peak, run.Usage.Kernels.MemoryPeak = float64(5*share.GiB), 4*share.GiB
+	if text := Encode(run); !strings.Contains(text, " peak=4.0gib ") {
+		t.Errorf("the interposer's count should leave CUDA's context out: %s", text)
+	}
+	for rich := range withEverything + 1 {
+		text := formatPart(run, rich)
+		reported := *advice.MemoryPeak(decodeOne(t, text).Usage) / float64(share.GiB)
+		if !strings.Contains(text, fmt.Sprintf(" peak=%.1fgib ", reported)) {
+			t.Errorf("a report says %.1f GiB of %s", reported, text)
 		}
 	}
 }
