@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -38,6 +39,26 @@ func Find(membership, controller string) Place {
 
 // List reads a cgroup's Procs or Threads.
 func List(dir, file string) []int { return proc.Numbers(dir + "/" + file) }
+
+// Resident returns the memory that a cgroup's processes have in use, each page once: what they have
+// allocated, and the files and shared memory that they have mapped. It leaves out the cache of files
+// that they have only read or written. It is false if the cgroup has no memory controller.
+func Resident(dir string) (uint64, bool) {
+	text, _ := os.ReadFile(dir + "/memory.stat")
+	var allocated, mapped uint64
+	found := false
+	for line := range strings.Lines(string(text)) {
+		name, value, _ := strings.Cut(strings.TrimSpace(line), " ")
+		bytes, _ := strconv.ParseUint(value, 10, 64)
+		switch name { // v2's name comes first, then v1's
+		case "anon", "total_rss":
+			allocated, found = bytes, true
+		case "file_mapped", "total_mapped_file":
+			mapped = bytes
+		}
+	}
+	return allocated + mapped, found
+}
 
 // Tree lists a cgroup and those below it, parents first.
 func Tree(dir string) []string {

@@ -3,6 +3,7 @@
 package monitor
 
 import (
+	"cmp"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -24,13 +25,29 @@ func (c Cgroup) Job() string { return filepath.Dir(c.Step) }
 func FindCgroup(text string) (Cgroup, bool) {
 	// On v1 the freezer comes first, since it is the one that Slurm tracks processes by.
 	for _, controller := range []string{"freezer", "cpuset", "memory", "devices", ""} {
-		place := cgroup.Find(text, controller)
-		folders := strings.Split(place.Path, "/")
-		for i, folder := range slices.Backward(folders) {
-			if strings.HasPrefix(folder, "step_") {
-				return Cgroup{Step: filepath.Join(place.Hierarchy, filepath.Join(folders[:i+1]...)), V2: controller == ""}, true
-			}
+		if step := stepFolder(text, controller); step != "" {
+			return Cgroup{Step: step, V2: controller == ""}, true
 		}
 	}
 	return Cgroup{}, false
+}
+
+// stepFolder is the step's folder under one controller, or "" if Slurm keeps none there.
+func stepFolder(text, controller string) string {
+	place := cgroup.Find(text, controller)
+	folders := strings.Split(place.Path, "/")
+	for i, folder := range slices.Backward(folders) {
+		if strings.HasPrefix(folder, "step_") {
+			return filepath.Join(place.Hierarchy, filepath.Join(folders[:i+1]...))
+		}
+	}
+	return ""
+}
+
+// memoryCgroup is the folder in which the kernel may count the step's memory, or "".
+func memoryCgroup(text string) string {
+	if step := cmp.Or(stepFolder(text, "memory"), stepFolder(text, "")); step != "" {
+		return filepath.Join(CgroupRoot, step)
+	}
+	return ""
 }

@@ -29,12 +29,13 @@ func (c *Census) Members(step jobdir.Step) []int { return c.members(locate(step)
 // located is a step with its cgroup worked out.
 type located struct {
 	jobdir.Step
-	dirs  []string // its cgroup and those below it; nil if it has none
-	v2Job string
+	dirs   []string // its cgroup and those below it; nil if it has none
+	v2Job  string
+	memory string // the folder of its memory cgroup, if it may have one
 }
 
 func locate(step jobdir.Step) located {
-	at := located{Step: step}
+	at := located{Step: step, memory: memoryCgroup(step.Cgroups)}
 	if found, ok := FindCgroup(step.Cgroups); ok {
 		dir := filepath.Join(CgroupRoot, found.Step)
 		if at.dirs = cgroup.Tree(dir); at.dirs == nil { // it has just ended
@@ -84,7 +85,7 @@ type Host struct {
 	PIDs  []int
 	Known bool // a step of the job has been seen, so no PIDs means no processes
 	Cores float64
-	RSS   uint64
+	RSS   uint64 // resident memory, in which pages that a step's processes share count once
 
 	V2Cgroup      string // the job's folder, on cgroup v2
 	UnknownLayout bool   // Slurm keeps a cgroup that FindCgroup cannot read
@@ -101,6 +102,7 @@ type meteredStep struct {
 	located
 	seconds float64 // of CPU so far
 	reads   int
+	pss     *pssMeter
 }
 
 // Read measures the job's steps.
@@ -108,22 +110,27 @@ func (m *HostMeter) Read(census *Census, steps []jobdir.Step, now time.Time) Hos
 	var host Host
 	metered := make([]meteredStep, len(steps))
 	for i, step := range steps {
-		earlier := m.recall(step)
+		earlier := m.lastRead(step)
 		// Reaped children are included, so that processes shorter than a sample still count.
 		daemon, _ := census.Stats.Stat(step.Daemon)
 		seconds := daemon.ReapedSeconds
-		for _, pid := range census.members(earlier.located) {
+		members := census.members(earlier.located)
+		var resident residentSets
+		for _, pid := range members {
 			stat, _ := census.Stats.Stat(pid)
-			host.PIDs, host.RSS = append(host.PIDs, pid), host.RSS+stat.RSS
+			resident.add(stat.RSS)
 			seconds += stat.Seconds + stat.ReapedSeconds
 		}
+		host.PIDs = append(host.PIDs, members...)
+		host.RSS += earlier.memoryOf(members, resident, now)
 		host.Cores += max(seconds-earlier.seconds, 0) / now.Sub(m.read).Seconds()
 		if earlier.v2Job != "" {
 			host.V2Cgroup = earlier.v2Job
 		} else if earlier.dirs == nil && strings.Contains(step.Cgroups, "slurmstepd.scope") {
 			host.UnknownLayout = true
 		}
-		metered[i], m.known = meteredStep{earlier.located, seconds, earlier.reads + 1}, true
+		metered[i] = meteredStep{located: earlier.located, seconds: seconds, reads: earlier.reads + 1, pss: earlier.pss}
+		m.known = true
 	}
 	m.steps, m.read, host.Known = metered, now, m.known
 	return host
@@ -132,8 +139,8 @@ func (m *HostMeter) Read(census *Census, steps []jobdir.Step, now time.Time) Hos
 // Slurm makes a step's note and cgroups as it starts, so after the first reads they are seldom looked for.
 const firstReads, laterEvery = 10, 10
 
-// recall finds a step as it was last read.
-func (m *HostMeter) recall(step jobdir.Step) meteredStep {
+// lastRead finds a step as it was last read.
+func (m *HostMeter) lastRead(step jobdir.Step) meteredStep {
 	var earlier meteredStep
 	if at := slices.IndexFunc(m.steps, func(known meteredStep) bool { return known.Daemon == step.Daemon }); at >= 0 {
 		earlier = m.steps[at]
