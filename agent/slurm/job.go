@@ -120,7 +120,7 @@ func parseJob(text, node string) (Job, error) {
 	}
 	job := Job{
 		State: fields["JobState"], Deadline: fields.time("EndTime"), Requeue: fields["Requeue"] == "1",
-		Request: freeText(text, "TresPerNode"), Comment: freeText(text, "Comment"),
+		Request: freeText(text, "TresPerNode"), Comment: userComment(text),
 		Excluded: fields["ExcNodeList"], Required: fields["ReqNodeList"],
 	}
 	job.Key = share.Key{JobID: uint32(id), Restart: fields.number("Restarts"), Start: fields.time("StartTime")}
@@ -190,6 +190,29 @@ func freeText(text, key string) string {
 	}
 	line, _, _ := strings.Cut(text[at+len("\n   =")+len(key):], "\n")
 	return strings.TrimPrefix(strings.TrimSpace(line), "(null)")
+}
+
+// Slurm ends a comment with a space, and then starts the line of another field.
+var (
+	commentEnd = regexp.MustCompile(` \n   [A-Z][A-Za-z_]*=`)
+	nextField  = regexp.MustCompile(`\n   [A-Z][A-Za-z_]*=`)
+)
+
+// userComment returns the job's comment with all of its lines, since we write it back with a remark.
+func userComment(text string) string {
+	// What comes before the job's own state is its name, which can imitate a comment.
+	_, text, _ = strings.Cut(text, "\n   MinCPUsNode=")
+	_, comment, _ := strings.Cut(text, "\n   Comment=")
+	for _, end := range []*regexp.Regexp{commentEnd, nextField} {
+		if at := end.FindStringIndex(comment); at != nil {
+			comment = comment[:at[0]]
+			break
+		}
+	}
+	if comment = strings.TrimSpace(comment); comment == "(null)" {
+		return ""
+	}
+	return comment
 }
 
 func (j *Job) readDetails(text, node string) error {

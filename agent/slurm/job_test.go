@@ -142,3 +142,14 @@ func TestResizedKeepsTheRestOfTheRequest(t *testing.T) {
 		}
 	}
 }
+
+func TestARemarkKeepsEveryLineOfAComment(t *testing.T) {
+	for _, comment := range []string{"one line", "first\nsecond\n\nfourth", "settings:\n   LR=0.1\n   Comment=kept", "(null) results"} {
+		shown := shownJob("x\n   Comment=a name", "shard:1(IDX:0)")
+		shown = strings.Replace(shown, "   TresPerNode=", "   Comment="+comment+" \n   StdErr=/a.out\n   TresPerNode=", 1)
+		job, err := parseJob(shown, "n01")
+		if got := job.Remark("waiting"); err != nil || got != "Comment="+comment+" [cotenant: waiting]" {
+			t.Errorf("%q became %q, %v", comment, got, err)
+		}
+	}
+}
