@@ -2,7 +2,11 @@
 // Who the caller is comes from the kernel, never from a request.
 package api
 
-import "cotenant/agent/share"
+import (
+	"time"
+
+	"cotenant/agent/share"
+)
 
 // Op is an operation. Each one can be repeated without harm.
 type Op string
@@ -33,6 +37,7 @@ type Request struct {
 	PID     int           `json:"pid,omitempty"`     // TaskStart: the task. StepEnd: its slurmstepd, if not the caller
 	Failed  bool          `json:"failed,omitempty"`  // StepEnd: a task did not exit 0
 	Query   share.Query   `json:"query,omitzero"`    // Runs
+	Time    time.Time     `json:"time,omitzero"`     // Epilog: when the hook began; an older hook does not say
 	Records bool          `json:"records,omitempty"` // answer with Reply.Records instead of JSON
 }
 
