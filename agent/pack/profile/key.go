@@ -34,14 +34,7 @@ const maxPart = 64
 
 var digits = regexp.MustCompile(`[0-9]+`)
 
-// Keys lists the profiles to try, closest first. A submit filter makes the same keys with:
-//
-//	local function clean(s) return (s:sub(1, 64):gsub("[^A-Za-z0-9._-]", "_")) end
-//	local name, program = clean(job.name), clean(command:match("^%s*(%S*)"):match("[^/]*$"))
-//	"command/"..uid.."/"..name.."/"..program    -- unless program is ""
-//	"name/"..uid.."/"..name
-//	"pattern/"..uid.."/"..name:gsub("[0-9]+", "#")
-//	"user/"..uid
+// Keys lists the profiles to try, closest first. keys_of in etc/cotenant_auto.lua must make the same keys.
 func (id Identity) Keys() []Key {
 	key := func(level Level, parts ...string) Key {
 		return Key(strings.Join(append([]string{string(level), fmt.Sprint(id.UID)}, parts...), "/"))

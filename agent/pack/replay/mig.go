@@ -4,8 +4,8 @@ import (
 	"slices"
 	"sync"
 
+	"cotenant/agent/internal/migguide"
 	"cotenant/agent/mig"
-	"cotenant/agent/mig/migtest"
 	"cotenant/agent/pack/place"
 	"cotenant/agent/share"
 )
@@ -15,7 +15,7 @@ const plainType, migType = "plain", "mig"
 
 // a100 is how an A100 is cut, and the agent's policy for placing instances on it.
 var a100 = sync.OnceValues(func() (*mig.Geometry, mig.Policy) {
-	geometry, err := mig.NewGeometry(migtest.A100(), false)
+	geometry, err := mig.NewGeometry(migguide.A100(), false)
 	if err != nil {
 		panic(err)
 	}
