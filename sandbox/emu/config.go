@@ -23,7 +23,8 @@ type Spec struct {
 	MIGGPUs  int     // how many of them, the last by minor, are in MIG mode
 	Seed     string  // makes UUIDs differ between machines
 	NearCPUs [][]int // by minor; optional
-	Driver   string  // 535, 550, 595 (if empty) or 615
+	Driver   string  // 535.54, 535, 550, 580, 595 (if empty) or 615
+	Fabric   string  // a file through which collective kernels reach the other machines that name it; optional
 	Settings Settings
 }
 
@@ -34,6 +35,7 @@ type config struct {
 	Driver, CUDAVersion, Owner, GPUCount       uint32
 	MemoryMiB, ReservedMiB, SMs, Capability    uint32
 	IdleWatts, LimitWatts, PCIID, ProfileCount uint32
+	DriverRelease, _                           uint32
 	Profiles                                   [8]profile
 	GPUs                                       [maxGPUs]gpuConfig
 	Settings                                   settings
@@ -69,7 +71,7 @@ func (s Spec) config() (*config, error) {
 
 	const nvidiaVendor = 0x10de
 	c := &config{
-		Driver: driver.branch, CUDAVersion: driver.cuda, Owner: uint32(os.Geteuid()), GPUCount: uint32(s.GPUs),
+		Driver: driver.branch, DriverRelease: driver.release, CUDAVersion: driver.cuda, Owner: uint32(os.Geteuid()), GPUCount: uint32(s.GPUs),
 		MemoryMiB: model.memoryMiB, ReservedMiB: model.reservedMiB, SMs: model.sms, Capability: model.capability,
 		IdleWatts: model.idleWatts, LimitWatts: model.limitWatts, PCIID: model.pciDevice<<16 | nvidiaVendor,
 	}

@@ -52,6 +52,7 @@ type Usage struct {
 	Kernels int           // finished, not counting those of length 0
 	Busy    time.Duration // time during which one of its kernels ran
 	Work    time.Duration // what that would have taken on the whole GPU
+	Spin    time.Duration // the part of Busy in which a collective kernel waited for other ranks
 	At      time.Duration // when this was read, since the machine was created
 }
 

@@ -36,6 +36,22 @@ func (m *Machine) LoseGPU(minor int) error { return m.inject("lose", minor) }
 // Hang blocks the NVML functions whose names start with prefix, until Hang("").
 func (m *Machine) Hang(prefix string) error { return m.inject("hang", prefix) }
 
+// HangOn is like Hang, for only the calls on one GPU and its MIG instances. Hang("") ends it.
+func (m *Machine) HangOn(minor int, prefix string) error { return m.inject("hang", prefix, minor) }
+
+// SetMIGMode switches an unused GPU as an admin or a reboot would. Its instances go, in either direction.
+func (m *Machine) SetMIGMode(minor int, on bool) error {
+	if err := m.inject("mig-mode", minor, on); err != nil {
+		return err
+	}
+	m.gpus[minor].MIG = on
+	return nil
+}
+
+// MarkGraphics makes NVML list a CUDA process among the graphics processes. With only, it stands for an
+// EGL or Vulkan program, and leaves the other lists. Without, it uses both, and each list has all its memory.
+func (m *Machine) MarkGraphics(pid int, only bool) error { return m.inject("graphics", pid, only) }
+
 // Freeze sends SIGSTOP at a moment when the process does not hold the machine's lock. A bare
 // SIGSTOP has a small chance of stopping the whole machine with it. SIGCONT needs no such care.
 func (m *Machine) Freeze(pid int) error { return m.inject("freeze", pid) }

@@ -80,9 +80,15 @@ func TestMIGLifeCycle(t *testing.T) {
 	equal(t, instance.Destroy(), nvml.ERROR_INVALID_ARGUMENT)
 
 	createCompute(ok(createInstance(gpu, threeSlice, 0, 4)), threeSlice)
-	if again := must(r.Instances())[0]; again.ID != want.ID || again.UUIDs[0] == uuid {
-		t.Errorf("got %+v, want the old id and a new UUID", again)
+	createCompute(ok(createInstance(gpu, threeSlice, 4, 4)), threeSlice)
+	again := must(r.Instances())
+	if again[0].ID != want.ID || again[0].UUIDs[0] == uuid || again[1].UUIDs[0] != uuid {
+		t.Errorf("got %+v, want the old id for the first, and the old UUID in the old place", again)
 	}
+
+	check(t, r.SetMIGMode(1, false))
+	current, _, _ := gpu.GetMigMode()
+	equal(t, []int{current, len(must(r.Instances()))}, []int{nvml.DEVICE_MIG_DISABLE, 0})
 }
 
 func TestInstancesRunApartAndGPMSeesEach(t *testing.T) {

@@ -89,13 +89,15 @@ var models = map[string]model{
 func Models() []string { return slices.Sorted(maps.Keys(models)) }
 
 type driver struct {
-	branch, cuda uint32
-	version      string
+	branch, release, cuda uint32
+	version               string
 }
 
 var drivers = map[string]driver{
-	"535": {535, 12020, "535.261.03"},
-	"550": {550, 12040, "550.163.01"},
-	"595": {595, 13020, "595.45.04"},
-	"615": {615, 13040, "615.10.01"},
+	"535.54": {535, 54, 12020, "535.54.03"},
+	"535":    {535, 261, 12020, "535.261.03"},
+	"550":    {550, 163, 12040, "550.163.01"},
+	"580":    {580, 95, 13000, "580.95.05"},
+	"595":    {595, 45, 13020, "595.45.04"},
+	"615":    {615, 10, 13040, "615.10.01"},
 }

@@ -127,6 +127,30 @@ func TestMPSLimitsOnlyGoDownAndHoldForEachProcess(t *testing.T) {
 	equal(t, []uint64{uint64(got.SMs), got.FreeBytes}, []uint64{26, 8192*mib - contextBytes})
 }
 
+func TestAServerTakesOnlySoManyClients(t *testing.T) {
+	crowd := compile(t, "crowd", "-L", emutest.Product(t, "emu"), "-lcuda")
+	for driver, limit := range map[string]int{"580": 48, "595": 60} {
+		d := startDaemon(newRig(t, emu.Spec{Driver: driver}))
+		command := d.command(crowd, "61")
+		input := must(command.StdinPipe())
+		equal(t, d.start(command).next().Processes, limit)
+		equal(t, d.outcome("info"), "CUDA_ERROR_MPS_MAX_CLIENTS_REACHED")
+		check(t, input.Close())
+		eventually(t, "there is room again", func() bool { return d.outcome("info") == "success" })
+	}
+}
+
+func TestAClientNeedsItsServersSharedMemory(t *testing.T) {
+	d := startDaemon(newRig(t, emu.Spec{}))
+	private := func(program ...string) *exec.Cmd {
+		return d.command("unshare", append([]string{"-cm", "--keep-caps", "sh", "-c", `mount -t tmpfs none /dev/shm && exec "$@"`, "-"}, program...)...)
+	}
+	if output, err := private("true").CombinedOutput(); err != nil {
+		t.Skipf("cannot mount a private /dev/shm: %v: %s", err, output)
+	}
+	equal(t, d.start(private(emutest.Product(t, "gpuload"), "info")).end(), "CUDA_ERROR_MPS_CONNECTION_FAILED")
+}
+
 func TestNVMLChargesMPSWorkToTheServer(t *testing.T) {
 	r := newRig(t, emu.Spec{})
 	d := startDaemon(r)
@@ -152,7 +176,7 @@ func TestAFaultReachesEveryClientOfTheServer(t *testing.T) {
 	equal(t, neighbour.end(), "CUDA_ERROR_ILLEGAL_ADDRESS")
 	equal(t, d.ask("get_server_status", server), "FAULT")
 	log := string(must(os.ReadFile(filepath.Join(d.dir, "server.log"))))
-	equal(t, strings.Count(log, fmt.Sprintf("Client process %d encountered a fatal GPU error.", culprit.Process.Pid)), 1)
+	equal(t, strings.Count(log, fmt.Sprintf("Client {PID: %d, Context: 1} encountered a fatal GPU error.", culprit.Process.Pid)), 1)
 	equal(t, d.outcome("info"), "CUDA_ERROR_MPS_SERVER_NOT_READY")
 	sleeper.kill()
 	equal(t, d.ask("get_server_status", server), "ACTIVE")

@@ -131,3 +131,29 @@ func TestAHungCallBlocksOnlyItself(t *testing.T) {
 	check(t, r.Hang(""))
 	equal(t, <-done, nvml.SUCCESS)
 }
+
+func TestAHungGPULeavesTheOthersAlone(t *testing.T) {
+	r := newRig(t, emu.Spec{GPUs: 2})
+	lib, hung := r.nvml(0)
+	check(t, r.HangOn(0, "nvml"))
+	done := make(chan nvml.Return, 1)
+	go func() { done <- status(hung.GetPowerUsage()) }()
+	ok(ok(lib.DeviceGetHandleByUUID(r.GPUs()[1].UUID)).GetPowerUsage())
+	select {
+	case <-done:
+		t.Fatal("the call did not hang")
+	case <-time.After(50 * time.Millisecond):
+	}
+	check(t, r.Hang(""))
+	equal(t, <-done, nvml.SUCCESS)
+}
+
+func TestGraphicsProcessesHaveAListOfTheirOwn(t *testing.T) {
+	r := newRig(t, emu.Spec{})
+	_, gpu := r.nvml(0)
+	computes, both, draws := r.holder("1G").Process.Pid, r.holder("1G").Process.Pid, r.holder("1G").Process.Pid
+	check(t, r.MarkGraphics(both, false))
+	check(t, r.MarkGraphics(draws, true))
+	equal(t, pids(ok(gpu.GetComputeRunningProcesses())), []int{computes, both})
+	equal(t, pids(ok(gpu.GetGraphicsRunningProcesses())), []int{both, draws})
+}

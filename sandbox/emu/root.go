@@ -55,7 +55,9 @@ func fillRoot(dir string, spec Spec) error {
 	}
 	return errors.Join(
 		os.Symlink("libcuda.so.1", filepath.Join(dir, "lib/libcuda.so")),
-		writeFile(filepath.Join(dir, "proc/devices"), procDevices(spec.Seed), 0o644),
+		writeFile(filepath.Join(dir, "proc/devices"), procDevices(capsMajor(spec.Seed)), 0o644),
+		makeMonitor(filepath.Join(dir, "dev/mig-monitor2"), capsMajor(spec.Seed)),
+		makeFabric(filepath.Join(dir, "fabric"), spec.Fabric),
 		writeFile(filepath.Join(dir, "proc/driver/nvidia-caps/mig-minors"), migMinors(spec.GPUs), 0o644),
 	)
 }
@@ -74,31 +76,46 @@ func deviceFile(dir string, minor int) string {
 	return filepath.Join(dir, "dev", fmt.Sprint("nvidia", minor))
 }
 
-func makeDevice(path string, minor int) error {
-	err := unix.Mknod(path, unix.S_IFCHR, int(unix.Mkdev(gpuMajor, uint32(minor))))
-	// A container's own devices cgroup may let us make the file and then hide it from everybody.
-	if err == nil && errors.Is(unix.Access(path, unix.R_OK|unix.W_OK), unix.EPERM) {
-		err = cmp.Or(os.Remove(path), error(unix.EPERM))
-	}
-	switch {
-	case err == nil:
-		return os.Chmod(path, 0o666)
-	case !errors.Is(err, unix.EPERM):
+func makeNode(path string, major, minor int, mode os.FileMode) error {
+	if err := unix.Mknod(path, unix.S_IFCHR, int(unix.Mkdev(uint32(major), uint32(minor)))); err != nil {
 		return fmt.Errorf("make %s: %w", path, err)
+	}
+	// A container's own devices cgroup may let us make the file and then hide it from everybody.
+	if errors.Is(unix.Access(path, unix.R_OK|unix.W_OK), unix.EPERM) {
+		return cmp.Or(os.Remove(path), error(unix.EPERM))
+	}
+	return os.Chmod(path, mode)
+}
+
+func makeDevice(path string, minor int) error {
+	switch err := makeNode(path, gpuMajor, minor, 0o666); {
+	case !errors.Is(err, unix.EPERM):
+		return err
 	case minor >= len(harmlessDevices):
 		return fmt.Errorf("without the right to make device files, a machine has at most %d GPUs: ask for fewer, or run as root", len(harmlessDevices))
 	}
 	return os.Symlink(harmlessDevices[minor], path)
 }
 
-func procDevices(seed string) []byte {
+// makeMonitor makes the capability to watch a GPU in MIG mode. Without the file, nobody can be denied it.
+func makeMonitor(path string, major int) error {
+	if err := makeNode(path, major, 2, 0o444); !errors.Is(err, unix.EPERM) {
+		return err
+	}
+	return nil
+}
+
+func capsMajor(seed string) int {
 	// Seeds that end in consecutive digits, such as node names, get different majors.
 	var choice uint32
 	if last := len(seed) - 1; last >= 0 {
 		choice = crc32.ChecksumIEEE([]byte(seed[:last]))>>1 + uint32(seed[last])
 	}
-	return fmt.Appendf(nil, "Character devices:\n  1 mem\n%3d nvidia\n%3[1]d nvidiactl\n%3d nvidia-caps\n\nBlock devices:\n  7 loop\n",
-		gpuMajor, capsMajors[choice%uint32(len(capsMajors))])
+	return capsMajors[choice%uint32(len(capsMajors))]
+}
+
+func procDevices(capsMajor int) []byte {
+	return fmt.Appendf(nil, "Character devices:\n  1 mem\n%3d nvidia\n%3[1]d nvidiactl\n%3d nvidia-caps\n\nBlock devices:\n  7 loop\n", gpuMajor, capsMajor)
 }
 
 // migMinors lists every capability that could exist, as the driver does.

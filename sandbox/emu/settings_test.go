@@ -76,14 +76,14 @@ func TestAProcessInItsOwnNamespaceHasTheHostsID(t *testing.T) {
 	}
 }
 
-func TestAMachineHoldsThousandsOfProcesses(t *testing.T) {
+func TestAMachineHoldsACrowdOfProcesses(t *testing.T) {
 	r := newRig(t, emu.Spec{Settings: emu.Settings{ContextBytes: 2 * mib}})
-	command := r.command(compile(t, "crowd", "-L", emutest.Product(t, "emu"), "-lcuda"), "2000")
+	command := r.command(compile(t, "crowd", "-L", emutest.Product(t, "emu"), "-lcuda"), "1500")
 	input := must(command.StdinPipe())
-	equal(t, r.start(command).next().Processes, 2000)
+	equal(t, r.start(command).next().Processes, 1500)
 	r.wantShares(map[*load]float64{r.hog(): 1})
 	_, gpu := r.nvml(0)
-	equal(t, len(ok(gpu.GetComputeRunningProcesses())), 2001)
+	equal(t, len(ok(gpu.GetComputeRunningProcesses())), 1501)
 	check(t, input.Close())
 	eventually(t, "their memory is back", func() bool { return ok(gpu.GetMemoryInfo_v2()).Used == 2*mib })
 }

@@ -37,6 +37,15 @@ static const struct gpu_instance *parent_of(struct device device)
 	return &emu->gpus[device.minor].instances[compute_of(device)->parent];
 }
 
+// may_monitor tells whether the caller may see a device's memory and processes. For a GPU in MIG mode that
+// takes the monitor capability. The driver would let root through, but jobs in a sandbox often run as root.
+bool may_monitor(struct device device)
+{
+	enum { MONITOR_MINOR = 2 };
+	return device.compute != NONE || !emu->config.gpus[device.minor].mig ||
+	       try_device_file("mig-monitor", MONITOR_MINOR, R_OK) != EPERM;
+}
+
 // capability_access returns 0 if the caller may open both of a MIG device's files, else an errno.
 // The numbering is that of mig-minors in root.go.
 int capability_access(struct device device)

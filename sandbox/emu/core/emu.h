@@ -41,6 +41,7 @@ void emu_release_slot(int slot);
 bool emu_slot_alive(int slot);
 int emu_slot_pid(int slot);
 bool emu_on_host(void);
+void *emu_map(int fd, size_t size, uint64_t offset);
 struct command *emu_queue(int context_slot);
 
 // process.c
@@ -65,6 +66,11 @@ void queue_open_gate(struct context *context);
 uint64_t queue_earliest_finish(const struct context *context, uint64_t number);
 double meter_share(const struct meter *meter, uint64_t ticks);
 
+// collective.c
+void collective_join(struct context *context, struct rank rank);
+void collective_arrive(struct context *context, uint64_t at);
+uint64_t collective_start(const struct command *command);
+
 // memory.c
 uint64_t memory_total(struct device device);
 uint64_t memory_reserved(struct device device);
@@ -79,6 +85,7 @@ uint64_t parse_size(const char *text);
 bool gpu_permitted(int minor);
 int gpu_minor_at(unsigned index);
 uint8_t gpu_pci_bus(int minor);
+bool may_monitor(struct device device);
 int capability_access(struct device device);
 const char *device_uuid(struct device device);
 const struct profile *device_profile(struct device device);

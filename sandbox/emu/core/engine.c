@@ -6,6 +6,7 @@
 struct ready {
 	int count;
 	struct context *contexts[MAX_CONTEXTS];
+	bool spinning[MAX_CONTEXTS]; // a rank that waits for others
 };
 
 struct engine *engine_of(struct device device)
@@ -145,6 +146,7 @@ static void run(struct device device, struct ready *ready, uint64_t end)
 		if (tenant_of(ready->contexts[i]) != engine->tenant)
 			continue;
 		percent += percent_of(ready->contexts[i]);
+		collective_arrive(ready->contexts[i], engine->now);
 		ready->contexts[running++] = ready->contexts[i];
 	}
 	double crowding = percent > 100 ? 100 / percent : 1;
@@ -152,7 +154,10 @@ static void run(struct device device, struct ready *ready, uint64_t end)
 	uint64_t step = end - engine->now;
 	for (int i = 0; i < running; i++) {
 		const struct context *context = ready->contexts[i];
-		double needed = (head(context)->ns - context->progress) / (top_speed(context) * crowding);
+		uint64_t start = collective_start(head(context));
+		ready->spinning[i] = start > engine->now;
+		double needed = ready->spinning[i] ? start - engine->now
+						   : (head(context)->ns - context->progress) / (top_speed(context) * crowding);
 		if (needed < step)
 			step = needed > 0 ? needed + 0.999 : 0;
 	}
@@ -161,12 +166,15 @@ static void run(struct device device, struct ready *ready, uint64_t end)
 	for (int i = 0; i < running; i++) {
 		struct context *context = ready->contexts[i];
 		double work = step * top_speed(context) * crowding;
-		context->progress += work;
+		if (ready->spinning[i])
+			emu->accounts[context->account].spin_ns += step;
+		else
+			context->progress += work;
 		emu->accounts[context->account].work_ns += work;
 		emu->accounts[context->account].busy_ns += step;
 		meter_add(&context->busy, engine->now, step);
 		record_load(device, engine->now, work);
-		if (runnable(context) && context->progress + 0.5 >= head(context)->ns)
+		if (!ready->spinning[i] && runnable(context) && context->progress + 0.5 >= head(context)->ns)
 			finish(context, engine->now + step);
 	}
 
@@ -223,7 +231,7 @@ static void resume(struct device device)
 uint64_t queue_push(struct context *context, enum command_kind kind, uint64_t ns)
 {
 	uint64_t number = context->issued + 1;
-	*queue_at(context, number) = (struct command){kind, ns, queue_at(context, number - 1)->queued_ns + ns, 0};
+	*queue_at(context, number) = (struct command){.kind = kind, .ns = ns, .queued_ns = queue_at(context, number - 1)->queued_ns + ns};
 	int slot = context - emu->contexts;
 	emu->working[slot / 64] |= UINT64_C(1) << slot % 64;
 	context->issued = number;

@@ -78,17 +78,23 @@ static bool map_state(const char *file, int create_flags)
 
 bool emu_attach(const char *file) { return map_state(file, 0) && emu->size == sizeof *emu; }
 
+// emu_map serves callers that have no way to fail.
+void *emu_map(int fd, size_t size, uint64_t offset)
+{
+	void *mapping = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset);
+	if (mapping == MAP_FAILED) {
+		perror("the emulated driver cannot map its state");
+		abort();
+	}
+	return mapping;
+}
+
 struct command *emu_queue(int context_slot)
 {
 	int number = context_slot / BLOCK_QUEUES;
 	struct queue_block **block = &queue_blocks[number];
 	if (!*block)
-		*block = mmap(NULL, sizeof **block, PROT_READ | PROT_WRITE, MAP_SHARED, state_fd,
-			      (STATE_BLOCKS + number) * sizeof **block);
-	if (*block == MAP_FAILED) {
-		perror("the emulated driver cannot map its queues");
-		abort();
-	}
+		*block = emu_map(state_fd, sizeof **block, (STATE_BLOCKS + number) * sizeof **block);
 	return (*block)->queues[context_slot % BLOCK_QUEUES];
 }
 

@@ -1,4 +1,5 @@
 // Processes and their contexts: how they come, fail and go.
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "emu.h"
@@ -9,6 +10,8 @@ int process_slot(const struct process *process) { return process - emu->processe
 
 struct process *process_register(void)
 {
+	struct stat shm = {0};
+	stat("/dev/shm", &shm);
 	for (int slot = 0; slot < MAX_PROCESSES; slot++) {
 		struct process *process = &emu->processes[slot];
 		if (process->pid || !emu_claim_slot(slot))
@@ -18,6 +21,7 @@ struct process *process_register(void)
 			.pid = getpid(),
 			.uid = geteuid(),
 			.inner_pid = emu->config.settings.host_pids && !emu_on_host(),
+			.shm_device = shm.st_dev,
 			.server = NONE,
 			.percent = 100,
 		};

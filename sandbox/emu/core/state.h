@@ -58,6 +58,7 @@ struct config {
 	uint32_t driver, cuda_version, owner, gpu_count;
 	uint32_t memory_mib, reserved_mib, sms, capability; // capability 80 is 8.0
 	uint32_t idle_watts, limit_watts, pci_id, profile_count;
+	uint32_t driver_release, unused; // 535.54.03 has driver 535 and release 54
 	struct profile profiles[MAX_PROFILES];
 	struct gpu_config gpus[MAX_GPUS]; // by minor
 	struct settings settings;
@@ -118,10 +119,12 @@ struct process {
 	int pid; // 0 for a free slot
 	uint32_t uid;
 	bool inner_pid; // pid is that of its own namespace, until a process of the host looks it up
+	uint64_t shm_device; // of its /dev/shm, through which MPS clients talk to their server
 	int error;	// sticky CUresult
 	int server;	// slot of its MPS server, or NONE
 	double percent; // of threads; a server's is for its future clients
 	bool is_server, exiting;
+	bool draws, only_draws; // NVML lists it as a graphics process too, or instead
 	int faulted_by; // a server in FAULT: the client to blame
 	bool fault_logged;
 	int victim_count, victims[MAX_VICTIMS]; // pids, kept since they may exit before the log is written
@@ -131,8 +134,17 @@ struct process {
 
 enum command_kind { RUN, MARK, GATE, FAULT };
 
+// A rank makes a kernel one of a collective: it spins until the others have started too.
+struct rank {
+	uint8_t ranks; // 0 for an ordinary kernel
+	uint16_t group;
+	uint32_t round; // from 1, once it has started
+	uint64_t after; // the command before it in its stream
+};
+
 struct command {
 	enum command_kind kind;
+	struct rank rank;
 	uint64_t ns;
 	uint64_t queued_ns; // sum of ns up to and including this command
 	uint64_t finished_at;
@@ -153,7 +165,7 @@ struct account {
 	bool open;
 	int pid, minor;
 	uint64_t kernels;
-	double busy_ns, work_ns;
+	double busy_ns, work_ns, spin_ns;
 };
 
 struct cgroup_limit {
@@ -169,6 +181,7 @@ struct faults {
 	int kill_countdown;
 	bool kill_after;
 	char hung_call[64];
+	int hung_minor; // NONE for calls of any kind
 };
 
 struct state {

@@ -60,8 +60,8 @@ static void list_usage(FILE *out)
 		begin_item(out);
 		fprintf(out, "{\"PID\":%d,\"GPU\":\"%s\",\"Live\":%s,\"Kernels\":%" PRIu64, account->pid,
 			emu->config.gpus[account->minor].uuid, account->open ? "true" : "false", account->kernels);
-		fprintf(out, ",\"Busy\":%.0f,\"Work\":%.0f,\"At\":%" PRIu64 "}", account->busy_ns, account->work_ns,
-			emu->now - emu->booted_at);
+		fprintf(out, ",\"Busy\":%.0f,\"Work\":%.0f,\"Spin\":%.0f,\"At\":%" PRIu64 "}", account->busy_ns,
+			account->work_ns, account->spin_ns, emu->now - emu->booted_at);
 	}
 }
 
@@ -90,6 +90,30 @@ static void lose(int minor)
 		if (context->live && context->device.minor == minor)
 			process_fail(&emu->processes[context->process], CUDA_ERROR_LAUNCH_FAILED);
 	}
+}
+
+static int set_mig_mode(int minor, bool on)
+{
+	if (on && !emu->config.profile_count)
+		return fail("this model has no MIG mode");
+	if (memory_used((struct device){minor, NONE}))
+		return fail("the GPU is in use");
+	for (int i = 0; i < MAX_INSTANCES; i++)
+		emu->gpus[minor].instances[i].live = emu->gpus[minor].compute[i].live = false;
+	emu->config.gpus[minor].mig = on;
+	return 0;
+}
+
+static int mark_graphics(int pid, bool only)
+{
+	for (int slot = 0; pid && slot < emu->process_end; slot++) {
+		if (emu->processes[slot].pid == pid) {
+			emu->processes[slot].draws = true;
+			emu->processes[slot].only_draws = only;
+			return 0;
+		}
+	}
+	return fail("that process has not called cuInit");
 }
 
 static bool is_running(int pid)
@@ -129,9 +153,14 @@ static int inject(const char *fault, const char *first, const char *second)
 		faults->kill_countdown = atoi(first);
 		faults->kill_after = !strcmp(second, "true");
 	} else if (!strcmp(fault, "hang")) {
+		faults->hung_minor = second[0] ? atoi(second) : NONE;
 		snprintf(faults->hung_call, sizeof faults->hung_call, "%s", first);
 	} else if (!strcmp(fault, "lose") && (unsigned)atoi(first) < emu->config.gpu_count) {
 		lose(atoi(first));
+	} else if (!strcmp(fault, "mig-mode") && (unsigned)atoi(first) < emu->config.gpu_count) {
+		return set_mig_mode(atoi(first), !strcmp(second, "true"));
+	} else if (!strcmp(fault, "graphics")) {
+		return mark_graphics(atoi(first), !strcmp(second, "true"));
 	} else if (!strcmp(fault, "freeze") && atoi(first) > 0) {
 		return freeze(atoi(first));
 	} else {

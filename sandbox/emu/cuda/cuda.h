@@ -86,6 +86,8 @@ struct cuda_context {
 	struct event *events;
 	uint64_t last_blocking; // the latest command that the legacy stream waits for
 	struct host_call *calls, **calls_end;
+	uint64_t last_collective;
+	bool has_proxy;
 	atomic_int locked; // by a copy that waits; see stream_drain_locked
 };
 
@@ -147,6 +149,9 @@ void events_resolve(struct cuda_context *context);
 CUresult submit(struct stream *handle, const struct work *work);
 CUresult submit_nothing(struct stream *handle);
 uint64_t kernel_length(void **parameters, void **extra);
+
+// module.c
+uint64_t launch_length(void *function, uint64_t threads, void **parameters, void **extra);
 
 // capture.c. All but captures_open need the lock.
 extern atomic_int captures_open;

@@ -108,43 +108,53 @@ bool is_host_address(uint64_t address)
 	return address && address < FIRST_ADDRESS && !heap_find(address);
 }
 
-// locate finds the host memory behind an address: NULL for a buffer too large to keep.
-static CUresult locate(uint64_t address, size_t span, char **bytes)
+// locate finds the host memory behind an address: NULL for a buffer that is too large to keep, or has only
+// zeros and is not to be filled. It cuts the span short at the end of a mapping, since the next may lie beside it.
+static CUresult locate(uint64_t address, size_t *span, bool filling, char **bytes)
 {
 	*bytes = (char *)address;
 	if (address < FIRST_ADDRESS)
 		return address ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 	struct allocation *allocation = heap_find(address);
-	VALID(allocation && span <= allocation->address + allocation->size - address);
-	if (!allocation->data && allocation->size <= LARGEST_KEPT)
+	VALID(allocation);
+	size_t room = allocation->address + allocation->size - address;
+	VALID(*span <= room || allocation->kind == MAPPED);
+	*span = MIN(*span, room);
+	if (filling && !allocation->data && allocation->size <= LARGEST_KEPT)
 		allocation->data = host_pages(allocation->size);
 	*bytes = allocation->data ? allocation->data + (address - allocation->address) : NULL;
 	return CUDA_SUCCESS;
 }
 
-static void fill(char *row, const struct transfer *transfer)
+static void fill(char *to, size_t size, const struct transfer *transfer)
 {
 	if (transfer->pattern_size <= 1)
-		memset(row, transfer->pattern, transfer->width);
+		memset(to, transfer->pattern, size);
 	else
-		for (size_t i = 0; i < transfer->width; i += transfer->pattern_size)
-			memcpy(row + i, &transfer->pattern, transfer->pattern_size);
+		for (size_t i = 0; i < size; i += transfer->pattern_size)
+			memcpy(to + i, &transfer->pattern, MIN(transfer->pattern_size, size - i));
+}
+
+static CUresult transfer_row(const struct transfer *transfer, size_t row)
+{
+	for (size_t done = 0, piece; done < transfer->width; done += piece) {
+		char *to, *from = NULL;
+		piece = transfer->width - done;
+		if (!transfer->pattern_size)
+			TRY(locate(transfer->from + row * transfer->from_pitch + done, &piece, false, &from));
+		TRY(locate(transfer->to + row * transfer->to_pitch + done, &piece, from || transfer->pattern, &to));
+		if (to && from)
+			memmove(to, from, piece);
+		else if (to)
+			fill(to, piece, transfer);
+	}
+	return CUDA_SUCCESS;
 }
 
 CUresult transfer_run(const struct transfer *transfer)
 {
-	if (!transfer->width || !transfer->height)
-		return CUDA_SUCCESS;
 	HEAP_LOCKED();
-	char *to, *from = NULL;
-	TRY(locate(transfer->to, (transfer->height - 1) * transfer->to_pitch + transfer->width, &to));
-	if (!transfer->pattern_size)
-		TRY(locate(transfer->from, (transfer->height - 1) * transfer->from_pitch + transfer->width, &from));
-	for (size_t row = 0; to && row < transfer->height; row++) {
-		if (from)
-			memmove(to + row * transfer->to_pitch, from + row * transfer->from_pitch, transfer->width);
-		else
-			fill(to + row * transfer->to_pitch, transfer);
-	}
+	for (size_t row = 0; row < transfer->height; row++)
+		TRY(transfer_row(transfer, row));
 	return CUDA_SUCCESS;
 }

@@ -1,13 +1,16 @@
-// Modules, kernels and host functions. No device code runs: a kernel is only a length of time.
+// Kernels and host functions. No device code runs: a kernel is only a length of time.
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "cuda.h"
 
 #define FAULTING_KERNEL UINT64_MAX
 #define LONGEST_KERNEL_NS (UINT64_C(1) << 50) // 13 days; keeps a full queue's sum within 64 bits
+
+#define COLLECTIVE_MARK 0xC0		      // in the top byte; see CollectiveKernel in collective.go
+#define PROXY_POLL_NS (100 * US)
+#define PROXY_LINGER_NS (10 * MS)
 
 struct host_call {
 	uint64_t number; // of its gate in the queue
@@ -40,13 +43,13 @@ static void *run_host_calls(void *argument)
 	return NULL;
 }
 
-static bool start_host_thread(struct cuda_context *context)
+static bool start_thread(void *(*function)(void *), struct cuda_context *context)
 {
 	sigset_t all, before;
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
 	pthread_t thread;
-	bool started = !pthread_create(&thread, NULL, run_host_calls, context) && !pthread_detach(thread);
+	bool started = !pthread_create(&thread, NULL, function, context) && !pthread_detach(thread);
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
 	return started;
 }
@@ -57,7 +60,7 @@ static CUresult enqueue_host_call(struct stream *stream, const struct work *work
 	struct cuda_context *context = stream->context;
 	TRY(enqueue(stream, GATE, 0));
 	struct host_call *call = malloc(sizeof *call);
-	if (!call || (!context->calls && !start_host_thread(context))) {
+	if (!call || (!context->calls && !start_thread(run_host_calls, context))) {
 		free(call);
 		process_fail(self, CUDA_ERROR_OUT_OF_MEMORY);
 		return CUDA_ERROR_OUT_OF_MEMORY;
@@ -66,6 +69,35 @@ static CUresult enqueue_host_call(struct stream *stream, const struct work *work
 	*context->calls_end = call;
 	context->calls_end = &call->next;
 	return CUDA_SUCCESS;
+}
+
+// Nothing happens on a machine while nobody looks, but a rank's peers must learn that it has started.
+// So a thread keeps looking while collectives are queued, much like NCCL's proxy thread.
+static void *run_proxy(void *argument)
+{
+	struct cuda_context *context = argument;
+	LOCKED();
+	for (uint64_t needed_at = emu->now; context->shared && emu->now < needed_at + PROXY_LINGER_NS;) {
+		emu_unlock();
+		emu_sleep(PROXY_POLL_NS);
+		emu_lock();
+		if (context->shared && context->shared->done < context->last_collective)
+			needed_at = emu->now;
+	}
+	context->has_proxy = false;
+	return NULL;
+}
+
+static CUresult enqueue_collective(struct stream *stream, uint64_t code)
+{
+	struct cuda_context *context = stream->context;
+	struct rank rank = {.ranks = code >> 48, .group = code >> 32, .after = stream_position(stream)};
+	VALID(rank.ranks);
+	TRY(enqueue(stream, RUN, (uint32_t)code));
+	context->last_collective = context->shared->issued;
+	collective_join(context->shared, rank);
+	context->has_proxy = context->has_proxy || start_thread(run_proxy, context);
+	return context->has_proxy ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 static CUresult queue_work(struct stream *handle, const struct work *work, bool *captured)
@@ -79,6 +111,8 @@ static CUresult queue_work(struct stream *handle, const struct work *work, bool 
 		return enqueue_host_call(stream, work);
 	if (work->ns == FAULTING_KERNEL)
 		return enqueue(stream, FAULT, 0);
+	if (work->ns >> 56 == COLLECTIVE_MARK)
+		return enqueue_collective(stream, work->ns);
 	return work->ns ? enqueue(stream, RUN, MIN(work->ns, LONGEST_KERNEL_NS)) : CUDA_SUCCESS;
 }
 
@@ -105,12 +139,12 @@ uint64_t kernel_length(void **parameters, void **extra)
 	return ns;
 }
 
-static CUresult launch(void *function, bool sized, struct stream *handle, void **parameters, void **extra)
+static CUresult launch(void *function, uint64_t threads, struct stream *handle, void **parameters, void **extra)
 {
 	CURRENT(context);
 	REQUIRE(function, CUDA_ERROR_INVALID_HANDLE);
-	VALID(sized);
-	uint64_t ns = kernel_length(parameters, extra);
+	VALID(threads);
+	uint64_t ns = launch_length(function, threads, parameters, extra);
 	// This path takes no lock and writes nothing, so that it can show what an interposer costs.
 	if (!ns && !captures_open && !context->locked)
 		return CUDA_SUCCESS;
@@ -120,17 +154,19 @@ static CUresult launch(void *function, bool sized, struct stream *handle, void *
 #define LAUNCH_PARAMETERS \
 	void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y, \
 		unsigned block_z, UNUSED unsigned shared_bytes, struct stream *s, void **parameters
-#define SIZED (grid_x && grid_y && grid_z && block_x && block_y && block_z)
+#define THREADS ((uint64_t)grid_x * grid_y * grid_z * block_x * block_y * block_z)
 
 struct launch_config {
 	unsigned grid[3], block[3], shared_bytes;
 	struct stream *stream;
 };
 
-TWINS(cuLaunchKernel, , _ptsz, 4000, (LAUNCH_PARAMETERS, void **extra), launch(function, SIZED, STREAM(s), parameters, extra))
-TWINS(cuLaunchCooperativeKernel, , _ptsz, 9000, (LAUNCH_PARAMETERS), launch(function, SIZED, STREAM(s), parameters, NULL))
+static uint64_t volume(const unsigned size[3]) { return (uint64_t)size[0] * size[1] * size[2]; }
+
+TWINS(cuLaunchKernel, , _ptsz, 4000, (LAUNCH_PARAMETERS, void **extra), launch(function, THREADS, STREAM(s), parameters, extra))
+TWINS(cuLaunchCooperativeKernel, , _ptsz, 9000, (LAUNCH_PARAMETERS), launch(function, THREADS, STREAM(s), parameters, NULL))
 TWINS(cuLaunchKernelEx, , _ptsz, 11060, (const struct launch_config *config, void *function, void **parameters, void **extra),
-      config ? launch(function, config->grid[0] && config->block[0], STREAM(config->stream), parameters, extra)
+      config ? launch(function, volume(config->grid) * volume(config->block), STREAM(config->stream), parameters, extra)
 	     : CUDA_ERROR_INVALID_VALUE)
 
 static CUresult launch_host(struct stream *handle, void (*function)(void *), void *argument)
@@ -179,61 +215,3 @@ static CUresult add_callback(struct stream *handle, struct callback wanted)
 TWINS(cuStreamAddCallback, , _ptsz, 5000,
       (struct stream *s, void (*function)(struct stream *, CUresult, void *), void *argument, UNUSED unsigned flags),
       add_callback(STREAM(s), (struct callback){function, s, argument}))
-
-// Modules and functions hold nothing, but callers may tell them apart by handle.
-static CUresult new_handle(uintptr_t *handle, const void *source)
-{
-	static atomic_uintptr_t last = 0x10000;
-	REQUIRE(self, CUDA_ERROR_NOT_INITIALIZED);
-	VALID(handle && source);
-	*handle = last += 16;
-	return CUDA_SUCCESS;
-}
-
-API(cuModuleLoadData, , 2000, uintptr_t *module, const void *image)
-{
-	CURRENT(context);
-	return new_handle(module, image);
-}
-
-API(cuModuleLoad, , 2000, uintptr_t *module, const char *path)
-{
-	TRY(cuModuleLoadData(module, path));
-	return access(path, R_OK) ? CUDA_ERROR_FILE_NOT_FOUND : CUDA_SUCCESS;
-}
-
-API(cuModuleLoadDataEx, , 2010, uintptr_t *module, const void *image) { return cuModuleLoadData(module, image); }
-API(cuModuleLoadFatBinary, , 2000, uintptr_t *module, const void *image) { return cuModuleLoadData(module, image); }
-API(cuLibraryLoadData, , 12000, uintptr_t *library, const void *image) { return new_handle(library, image); }
-API(cuLibraryGetModule, , 12000, uintptr_t *module, void *library) { return new_handle(module, library); }
-API(cuKernelGetFunction, , 12000, uintptr_t *function, void *kernel) { return new_handle(function, kernel); }
-API(cuModuleUnload, , 2000, void *module) { return module ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE; }
-API(cuLibraryUnload, , 12000, void *library) { return cuModuleUnload(library); }
-API(cuFuncSetAttribute, , 9000, void *function) { return function ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE; }
-API(cuFuncSetCacheConfig, , 3000, void *function) { return cuFuncSetAttribute(function); }
-
-API(cuModuleGetFunction, , 2000, uintptr_t *function, void *module, const char *name)
-{
-	REQUIRE(module, CUDA_ERROR_INVALID_HANDLE);
-	return new_handle(function, name);
-}
-
-API(cuLibraryGetKernel, , 12000, uintptr_t *kernel, void *library, const char *name)
-{
-	return cuModuleGetFunction(kernel, library, name);
-}
-
-API(cuFuncGetAttribute, , 2020, int *value, int attribute, void *function)
-{
-	enum { MAX_THREADS_PER_BLOCK = 0 };
-	VALID(value && function);
-	*value = attribute == MAX_THREADS_PER_BLOCK ? 1024 : 0;
-	return CUDA_SUCCESS;
-}
-
-API(cuOccupancyMaxActiveBlocksPerMultiprocessor, , 6050, int *blocks, void *function, int block_size)
-{
-	VALID(blocks && function && block_size > 0);
-	*blocks = MIN(32, 2048 / block_size);
-	return CUDA_SUCCESS;
-}

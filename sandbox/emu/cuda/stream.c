@@ -32,7 +32,8 @@ static void sleep_until(uint64_t time)
 static void pause_for(const struct context *shared, uint64_t number)
 {
 	uint64_t now = emu->now, finish = queue_earliest_finish(shared, number);
-	bool gated = queue_at(shared, shared->done + 1)->kind == GATE;
+	const struct command *head = queue_at(shared, shared->done + 1);
+	bool gated = head->kind == GATE || (collective_start(head) > now && finish < now + SPIN_NS);
 	emu_unlock();
 	if (gated)
 		sleep_until(now + GATE_POLL_NS);

@@ -27,7 +27,10 @@ static struct process *open_devices(uid_t uid)
 // log_fault runs under the lock, so the log is complete by the time that the status says FAULT.
 static void log_fault(const struct process *server)
 {
-	log_server("Client process %d encountered a fatal GPU error.", server->faulted_by);
+	if (emu->config.driver >= 580)
+		log_server("Client {PID: %d, Context: 1} encountered a fatal GPU error.", server->faulted_by);
+	else
+		log_server("Client process %d encountered a fatal GPU error.", server->faulted_by);
 	log_server("Server is handling a fatal GPU error.");
 	log_server("The following devices will be reset:");
 	for (int ordinal = 0; ordinal < server->device_count; ordinal++)
@@ -140,6 +143,8 @@ static CUresult join(const struct ucred *peer, unsigned slot)
 {
 	LOCKED_FRESH();
 	if (control.server->pid != control.server_pid || slot >= MAX_PROCESSES || !emu->processes[slot].pid)
+		return CUDA_ERROR_MPS_CONNECTION_FAILED;
+	if (emu->processes[slot].shm_device != control.server->shm_device)
 		return CUDA_ERROR_MPS_CONNECTION_FAILED;
 	if (control.server->faulted_by)
 		return CUDA_ERROR_MPS_SERVER_NOT_READY;

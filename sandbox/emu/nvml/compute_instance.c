@@ -1,6 +1,5 @@
 // MIG compute instances, and the MIG devices that they appear as. One handle serves as both.
 #include <stdio.h>
-#include <sys/random.h>
 
 #include "mig.h"
 
@@ -67,12 +66,20 @@ NVML nvmlGpuInstanceGetComputeInstanceProfileInfoV(const struct gpu_instance *in
 	return NVML_SUCCESS;
 }
 
-static result new_uuid(char uuid[UUID_SIZE])
+// As with NVIDIA's driver, whoever makes an instance in the same place of the same GPU gets the same UUID.
+static void set_uuid(struct compute_instance *compute, int minor, const struct gpu_instance *instance)
 {
+	char place[UUID_SIZE + 40];
+	snprintf(place, sizeof place, "%u %u %u %s", instance->start, profile_of(instance)->memory_slices, compute->start,
+		 emu->config.gpus[minor].uuid);
 	uint16_t r[8];
-	REQUIRE(getrandom(r, sizeof r, 0) == sizeof r, NVML_OPERATING_SYSTEM);
-	snprintf(uuid, UUID_SIZE, "MIG-%04x%04x-%04x-%04x-%04x-%04x%04x%04x", r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7]);
-	return NVML_SUCCESS;
+	uint64_t hash = 0;
+	for (size_t i = 0; i < COUNT(r); i++) {
+		for (const char *letter = place; *letter; letter++)
+			hash = (hash ^ *letter) * UINT64_C(0x100000001b3);
+		r[i] = hash >> 40;
+	}
+	snprintf(compute->uuid, UUID_SIZE, "MIG-%04x%04x-%04x-%04x-%04x-%04x%04x%04x", r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7]);
 }
 
 static result create(const struct gpu_instance *instance, unsigned id, struct compute_instance **created)
@@ -103,7 +110,7 @@ static result create(const struct gpu_instance *instance, unsigned id, struct co
 		.slices = slices,
 		.sms = sms_of(instance, id),
 	};
-	TRY(new_uuid(compute->uuid));
+	set_uuid(compute, minor, instance);
 	compute->live = true;
 	*created = compute;
 	return NVML_SUCCESS;
@@ -111,7 +118,7 @@ static result create(const struct gpu_instance *instance, unsigned id, struct co
 
 NVML nvmlGpuInstanceCreateComputeInstance(const struct gpu_instance *instance, unsigned id, struct compute_instance **created)
 {
-	CHANGE(0, create(instance, id, created));
+	CHANGE(instance, 0, create(instance, id, created));
 }
 
 // A process holds a device open from cuInit on, with or without a context.
@@ -135,7 +142,7 @@ static result destroy(void *handle)
 	return NVML_SUCCESS;
 }
 
-NVML nvmlComputeInstanceDestroy(void *handle) { CHANGE(0, destroy(handle)); }
+NVML nvmlComputeInstanceDestroy(void *handle) { CHANGE(handle, 0, destroy(handle)); }
 
 NVML nvmlGpuInstanceGetComputeInstances(const struct gpu_instance *instance, unsigned id, void **list, unsigned *count)
 {

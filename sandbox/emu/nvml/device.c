@@ -103,7 +103,7 @@ struct memory_v2 {
 NVML nvmlDeviceGetMemoryInfo(void *handle, struct memory_v1 *memory)
 {
 	ENTER_DEVICE(handle, memory);
-	REQUIRE(device.compute != NONE || !in_mig_mode(device) || privileged(), NVML_NO_PERMISSION);
+	REQUIRE(may_monitor(device), NVML_NO_PERMISSION);
 	memory->total = memory_total(device);
 	memory->used = memory_reserved(device) + memory_used(device);
 	memory->free = memory->total - memory->used;
@@ -114,7 +114,7 @@ NVML nvmlDeviceGetMemoryInfo_v2(void *handle, struct memory_v2 *memory)
 {
 	ENTER_DEVICE(handle, memory);
 	REQUIRE(memory->version == STRUCT_VERSION(struct memory_v2, 2), NVML_VERSION_MISMATCH);
-	REQUIRE(device.compute != NONE || !in_mig_mode(device) || privileged(), NVML_NO_PERMISSION);
+	REQUIRE(may_monitor(device), NVML_NO_PERMISSION);
 	memory->total = memory_total(device);
 	memory->reserved = memory_reserved(device);
 	memory->used = memory_used(device);

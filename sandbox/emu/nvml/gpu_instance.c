@@ -217,13 +217,13 @@ static result create(void *handle, unsigned id, const struct placement *placemen
 
 NVML nvmlDeviceCreateGpuInstance(void *handle, unsigned id, struct gpu_instance **created)
 {
-	CHANGE(emu->faults.create_ns, create(handle, id, NULL, created));
+	CHANGE(handle, emu->faults.create_ns, create(handle, id, NULL, created));
 }
 
 NVML nvmlDeviceCreateGpuInstanceWithPlacement(void *handle, unsigned id, const struct placement *placement,
 					      struct gpu_instance **created)
 {
-	CHANGE(emu->faults.create_ns, placement ? create(handle, id, placement, created) : NVML_INVALID_ARGUMENT);
+	CHANGE(handle, emu->faults.create_ns, placement ? create(handle, id, placement, created) : NVML_INVALID_ARGUMENT);
 }
 
 static result destroy(struct gpu_instance *instance)
@@ -236,7 +236,7 @@ static result destroy(struct gpu_instance *instance)
 	return NVML_SUCCESS;
 }
 
-NVML nvmlGpuInstanceDestroy(struct gpu_instance *instance) { CHANGE(emu->faults.destroy_ns, destroy(instance)); }
+NVML nvmlGpuInstanceDestroy(struct gpu_instance *instance) { CHANGE(instance, emu->faults.destroy_ns, destroy(instance)); }
 
 NVML nvmlDeviceGetGpuInstances(void *handle, unsigned id, struct gpu_instance **list, unsigned *count)
 {

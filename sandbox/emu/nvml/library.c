@@ -10,11 +10,20 @@
 
 static atomic_int sessions;
 
-result nvml_enter(const char *function)
+// Every handle of a GPU and its instances points into that GPU's struct.
+static bool hangs(const char *function, const void *handle)
+{
+	const char *hung = emu->faults.hung_call;
+	int minor = emu->faults.hung_minor;
+	if (!hung[0] || strncmp(function, hung, strlen(hung)))
+		return false;
+	return minor == NONE || (uintptr_t)handle - (uintptr_t)&emu->gpus[minor] < sizeof(struct gpu);
+}
+
+result nvml_enter_on(const char *function, const void *handle)
 {
 	REQUIRE(sessions > 0, NVML_UNINITIALIZED);
-	const char *hung = emu->faults.hung_call;
-	while (hung[0] && !strncmp(function, hung, strlen(hung)) && !emu_removed())
+	while (hangs(function, handle) && !emu_removed())
 		emu_sleep(5 * MS);
 	return NVML_SUCCESS;
 }

@@ -1,5 +1,6 @@
 // Utilisation, power and processes. Memory traffic is not modelled: it reads as a fixed part of the load.
 #include <stdlib.h>
+#include <string.h>
 
 #include "nvml.h"
 
@@ -85,38 +86,59 @@ static struct process_info describe(const struct process *process, const struct 
 	return info;
 }
 
-static result list_processes(struct device device, bool mps_clients, unsigned *count, struct process_info *list)
+enum kind { COMPUTE, MPS_CLIENT, GRAPHICS };
+
+static bool is_of_kind(const struct process *process, enum kind kind)
 {
-	REQUIRE(device.compute != NONE || !in_mig_mode(device) || privileged(), NVML_NO_PERMISSION);
+	if (kind == GRAPHICS)
+		return process->draws;
+	return !process->only_draws && (process->server != NONE) == (kind == MPS_CLIENT);
+}
+
+// The first releases of driver 535 added a field to each entry without giving the call a new name.
+static size_t entry_size_v3(void)
+{
+	bool wide = emu->config.driver == 535 && emu->config.driver_release < 98;
+	return sizeof(struct process_info) + (wide ? sizeof(uint64_t) : 0);
+}
+
+static result list_processes(struct device device, enum kind kind, unsigned *count, void *list, size_t entry_size)
+{
+	REQUIRE(may_monitor(device), NVML_NO_PERMISSION);
 	unsigned found = 0;
 	for (int i = 0; i < emu->process_end; i++) {
 		const struct process *process = &emu->processes[i];
-		if (!process->pid || (process->server != NONE) != mps_clients)
+		if (!process->pid || !is_of_kind(process, kind))
 			continue;
 		for (int ordinal = 0; ordinal < process->device_count; ordinal++) {
 			const struct holding *holding = &process->holdings[ordinal];
 			bool here = device.compute == NONE || device.compute == holding->device.compute;
 			if (!holding->bytes || holding->device.minor != device.minor || !here)
 				continue;
-			if (list && found < *count)
-				list[found] = describe(process, holding);
+			if (list && found < *count) {
+				struct process_info *entry = memset((char *)list + found * entry_size, 0, entry_size);
+				*entry = describe(process, holding);
+			}
 			found++;
 		}
 	}
 	return counted(found, count, list);
 }
 
-#define PROCESS_LIST(name, answer) \
-	NVML name##_v3(void *handle, unsigned *count, struct process_info *list) \
+#define LISTER(name, kind, entry_size) \
+	NVML name(void *handle, unsigned *count, void *list) \
 	{ \
 		ENTER_DEVICE(handle, count); \
-		return answer; \
-	} \
-	NVML name##_v2(void *handle, unsigned *count, struct process_info *list) { return name##_v3(handle, count, list); }
+		return list_processes(device, kind, count, list, entry_size); \
+	}
 
-PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses, list_processes(device, false, count, list))
-PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses, list_processes(device, true, count, list))
-PROCESS_LIST(nvmlDeviceGetGraphicsRunningProcesses, counted(0, count, list))
+#define PROCESS_LIST(name, kind) \
+	LISTER(name##_v2, kind, sizeof(struct process_info)) \
+	LISTER(name##_v3, kind, entry_size_v3())
+
+PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses, COMPUTE)
+PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses, MPS_CLIENT)
+PROCESS_LIST(nvmlDeviceGetGraphicsRunningProcesses, GRAPHICS)
 
 struct process_sample {
 	unsigned pid;

@@ -10,6 +10,7 @@ struct placement {
 
 // Opens a function that takes a GPU instance's handle, and declares `minor`.
 #define ENTER_INSTANCE(instance, valid) \
+	TRY(nvml_enter_on(__func__, instance)); \
 	ENTER(valid); \
 	int minor; \
 	TRY(instance_minor(instance, &minor))
@@ -26,8 +27,8 @@ static inline unsigned span_bits(unsigned start, unsigned size) { return ((1u <<
 
 // Every call that changes the layout is wrapped in CHANGE, which brings in the injected faults.
 // The lock is not held during the delay: other calls go on, as they do on hardware.
-#define CHANGE(delay_ns, call) \
-	TRY(nvml_enter(__func__)); \
+#define CHANGE(handle, delay_ns, call) \
+	TRY(nvml_enter_on(__func__, handle)); \
 	bool die_after = change_begin(delay_ns); \
 	return change_end(call, die_after)
 

@@ -43,7 +43,7 @@ typedef enum { NVML_RESULTS(AS_CONSTANT) } result;
 	REQUIRE(valid, NVML_INVALID_ARGUMENT)
 
 #define ENTER_DEVICE(handle, valid) \
-	TRY(nvml_enter(__func__)); \
+	TRY(nvml_enter_on(__func__, handle)); \
 	LOCKED(); \
 	REQUIRE(valid, NVML_INVALID_ARGUMENT); \
 	struct device device; \
@@ -54,7 +54,8 @@ typedef enum { NVML_RESULTS(AS_CONSTANT) } result;
 	ENTER_DEVICE(handle, valid); \
 	REQUIRE(device.compute == NONE, NVML_INVALID_ARGUMENT)
 
-result nvml_enter(const char *function);
+result nvml_enter_on(const char *function, const void *handle);
+static inline result nvml_enter(const char *function) { return nvml_enter_on(function, NULL); }
 result device_from_handle(const void *handle, struct device *device);
 void *handle_of(struct device device);
 struct gpu_instance *instance_by_id(int minor, unsigned id);

@@ -275,6 +275,25 @@ static void vmm(void)
 	EQUAL(free_mib(), before);
 }
 
+// PyTorch's expandable segments copy across mappings that lie side by side.
+static void spans(void)
+{
+	CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location.type = CU_MEM_LOCATION_TYPE_DEVICE};
+	CUdeviceptr address;
+	OK(cuMemAddressReserve(&address, 6 * MIB, 0, 0, 0));
+	for (int i = 0; i < 2; i++) {
+		CUmemGenericAllocationHandle handle;
+		OK(cuMemCreate(&handle, 2 * MIB, &properties, 0));
+		OK(cuMemMap(address + i * 2 * MIB, 2 * MIB, 0, handle, 0));
+	}
+	char text[9] = "";
+	OK(cuMemcpyHtoD(address + 2 * MIB - 4, "abcdefgh", 8));
+	OK(cuMemsetD8(address + 2 * MIB - 1, '-', 2));
+	OK(cuMemcpyDtoH(text, address + 2 * MIB - 4, 8));
+	EQUAL(strcmp(text, "abc--fgh"), 0);
+	EQUAL(cuMemsetD8(address, 0, 4 * MIB + 1), CUDA_ERROR_INVALID_VALUE);
+}
+
 static void forks(void)
 {
 	CUdeviceptr buffer;
@@ -361,6 +380,17 @@ static void blocking(void)
 	printf("%s", longest_call_ms(query_stream, pinned) > 150 ? "pinned " : "");
 }
 
+// rank launches the kernel KERNEL, ROUNDS times in each of STREAMS streams, and looks away until its input ends.
+static void rank(void)
+{
+	CUstream streams[] = {new_stream(CU_STREAM_NON_BLOCKING), new_stream(CU_STREAM_NON_BLOCKING)};
+	for (int round = 0; round < atoi(getenv("ROUNDS")); round++)
+		for (int i = 0; i < atoi(getenv("STREAMS")); i++)
+			OK(launch(streams[i], strtoull(getenv("KERNEL"), NULL, 10)));
+	EQUAL(getchar(), EOF);
+	OK(cuCtxSynchronize());
+}
+
 // cost prints the nanoseconds that a launch of length 0 takes.
 static void cost(void)
 {
@@ -379,7 +409,7 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} checks[] = {CHECK(events), CHECK(streams), CHECK(queue), CHECK(graphs), CHECK(capture), CHECK(copies),
 		      CHECK(memory), CHECK(pools),   CHECK(vmm),   CHECK(forks),  CHECK(lookups), CHECK(cost),
-		      CHECK(blocking)};
+		      CHECK(blocking), CHECK(rank), CHECK(spans)};
 	CUmodule module;
 	EQUAL(cuCtxSynchronize(), CUDA_ERROR_NOT_INITIALIZED);
 	OK(cuInit(0));
