@@ -13,7 +13,8 @@ import (
 
 const maxLogRead = 1 << 20
 
-var faultingClient = regexp.MustCompile(`Client process (\d+) encountered a fatal GPU error`)
+// Driver 535 writes "Client process 41", and 580 "Client {PID: 41, Context: 1}".
+var faultingClient = regexp.MustCompile(`Client (?:process |\{PID: )(\d+).* encountered a fatal GPU error`)
 
 // Fault is a fatal GPU error, which ends the GPU work of every client of the server.
 type Fault struct {

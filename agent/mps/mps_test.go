@@ -118,6 +118,30 @@ func TestTheLogIsReadOnceAndNeverThroughALink(t *testing.T) {
 	}
 }
 
+func TestEveryDriversLogNamesTheCulprit(t *testing.T) {
+	for _, driver := range []string{"535", "550", "580", "595"} {
+		machine := emutest.New(t, emu.Spec{Driver: driver})
+		daemon := &Daemon{
+			Control: filepath.Join(machine.BinDir(), "nvidia-cuda-mps-control"),
+			Dir:     filepath.Join(emutest.TempDir(t), "mps"), GPU: machine.GPUs()[0].UUID, UID: os.Geteuid(), GID: os.Getegid(),
+		}
+		t.Cleanup(daemon.kill)
+		if err := daemon.Start(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		culprit := emutest.Command(t, machine, emutest.Product(t, "gpuload"), "fault")
+		culprit.Env = append(culprit.Env, daemon.marker())
+		_ = culprit.Run()
+		// The stand-in has written its log by the time that it answers.
+		if err := daemon.ReplaceFaulted(t.Context(), true); err != nil {
+			t.Fatal(err)
+		}
+		if fault, _ := daemon.NewFault(); !slices.Equal(fault.Clients, []int{culprit.Process.Pid}) {
+			t.Errorf("driver %s: got %+v, want process %d", driver, fault, culprit.Process.Pid)
+		}
+	}
+}
+
 func FuzzReplies(f *testing.F) {
 	f.Add("1G")
 	f.Add("Client process 99999999999999999999 encountered a fatal GPU error")
