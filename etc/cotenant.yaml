@@ -60,6 +60,9 @@ mig:
   # Let a two-slice job take the double-memory 1g profile when nothing else is free. It has half
   # the compute, and the job is told. (restart)
   last_resort: false
+  # Hide other instances' processes and memory from jobs. PyTorch then turns an out-of-memory error
+  # into an internal assert, and some programs do not start. (restart)
+  deny_monitor: false
 
 # The preloaded library that caps a job's total GPU memory, meters its kernels and keeps its turns.
 interposer:

@@ -72,11 +72,12 @@ type Timeslice struct {
 
 // MIG is how instances are placed, and what happens when there is no room for one.
 type MIG struct {
-	BatchWait  time.Duration `mapstructure:"batch_wait"`
-	SrunWait   time.Duration `mapstructure:"srun_wait"`
-	Patience   time.Duration `mapstructure:"patience"`
-	KeepIdle   time.Duration `mapstructure:"keep_idle"`
-	LastResort bool          `mapstructure:"last_resort"`
+	BatchWait   time.Duration `mapstructure:"batch_wait"`
+	SrunWait    time.Duration `mapstructure:"srun_wait"`
+	Patience    time.Duration `mapstructure:"patience"`
+	KeepIdle    time.Duration `mapstructure:"keep_idle"`
+	LastResort  bool          `mapstructure:"last_resort"`
+	DenyMonitor bool          `mapstructure:"deny_monitor"`
 }
 
 // Interposer is which jobs get the preloaded library.

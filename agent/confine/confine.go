@@ -28,6 +28,10 @@ type Config struct {
 	NodeName   string // Slurm's; some builds put it in their cgroups' names
 	GPUMinors  []int  // N of /dev/nvidiaN, for each GPU in MIG mode
 	CgroupRoot string // /sys/fs/cgroup if empty
+
+	// DenyMonitor hides other instances' processes and memory. Programs that ask NVML about the whole GPU then
+	// fail, as PyTorch does while it words an out-of-memory error.
+	DenyMonitor bool
 }
 
 // Grant gives a job one instance.
@@ -62,7 +66,7 @@ func New(config Config) (*Confiner, error) {
 	if c.caps, err = readCapabilities(config.DriverRoot); err != nil {
 		return nil, err
 	}
-	if c.guarded, err = c.caps.guarded(config.GPUMinors); err != nil {
+	if c.guarded, err = c.caps.guarded(config.GPUMinors, config.DenyMonitor); err != nil {
 		return nil, err
 	}
 	if err := os.MkdirAll(config.RulesDir, 0o700); err != nil {
@@ -77,7 +81,11 @@ func New(config Config) (*Confiner, error) {
 // Sync makes these grants the only ones: it creates their device nodes, and removes the nodes and
 // rights of any others that it made. Call it whenever an instance gains or loses its job. If the
 // error wraps ErrNotInForce, the nodes are in place all the same.
-func (c *Confiner) Sync(grants []Grant) error {
+func (c *Confiner) Sync(grants []Grant) error { return c.SyncKeeping(grants, nil) }
+
+// SyncKeeping is like Sync, but the jobs in kept also retain what they hold now, unless it is granted to
+// another. It is for the jobs of a GPU whose instances cannot be read.
+func (c *Confiner) SyncKeeping(grants []Grant, kept []uint32) error {
 	if len(c.guarded) == 0 && len(grants) == 0 {
 		return nil
 	}
@@ -86,6 +94,12 @@ func (c *Confiner) Sync(grants []Grant) error {
 		return err
 	}
 	before, after := owners(c.jobs), owners(wanted)
+	for minor, id := range before {
+		if _, granted := after[minor]; !granted && slices.Contains(kept, id) {
+			after[minor] = id
+			wanted[id] = job{minors: slices.Sorted(slices.Values(append(wanted[id].minors, minor))), cgroup: c.jobs[id].cgroup}
+		}
+	}
 	var changed []int
 	for _, minor := range c.guarded {
 		if !c.swept || before[minor] != after[minor] {
@@ -96,7 +110,7 @@ func (c *Confiner) Sync(grants []Grant) error {
 
 	// A node exists only while a job's file names it, so a crash leaves none that we forget.
 	for minor := range before {
-		if _, kept := after[minor]; !kept {
+		if _, stays := after[minor]; !stays {
 			if err := removeIfThere(c.nodePath(minor)); err != nil {
 				return fmt.Errorf("remove a device node: %w", err)
 			}

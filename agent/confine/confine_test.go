@@ -37,6 +37,14 @@ func TestEachJobOpensOnlyItsOwnInstance(t *testing.T) {
 	})
 }
 
+func TestTheAdminCanDenyTheMonitorCapability(t *testing.T) {
+	eachVersion(t, func(t *testing.T, n *node) {
+		n.config.DenyMonitor = true
+		n.startAgent(first)
+		n.startStep(1, 0).attach().wantOnly(first)
+	})
+}
+
 func TestRulesOutliveTheAgent(t *testing.T) {
 	eachVersion(t, func(t *testing.T, n *node) {
 		n.startAgent(first, second)
@@ -68,6 +76,19 @@ func TestReusedInstanceIdChangesHands(t *testing.T) {
 		must(t, n.Sync([]Grant{next}))
 		old.wantOnly()
 		n.startStep(2, 0).attach().wantOnly(next)
+	})
+}
+
+func TestAKeptJobRetainsItsInstanceUntilAnotherGetsIt(t *testing.T) {
+	eachVersion(t, func(t *testing.T, n *node) {
+		n.startAgent(first, second)
+		a, b := n.startStep(1, 0).attach(), n.startStep(12, 0).attach()
+		must(t, n.SyncKeeping(nil, []uint32{first.JobID}))
+		a.wantOnly(first)
+		b.wantOnly()
+		wantFiles(t, filepath.Dir(n.nodePath(0)), "nvidia-cap12", "nvidia-cap13")
+		must(t, n.SyncKeeping([]Grant{{JobID: 2, GPUInstance: first.GPUInstance}}, []uint32{first.JobID}))
+		a.wantOnly()
 	})
 }
 

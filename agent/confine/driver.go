@@ -55,9 +55,9 @@ func parseCapabilities(devices, minors string) (capabilities, error) {
 	return caps, nil
 }
 
-// guarded lists, in order, every instance that these GPUs could ever have, and the capabilities
-// to reconfigure MIG and to watch all instances.
-func (c capabilities) guarded(gpuMinors []int) ([]int, error) {
+// guarded lists, in order, every instance that these GPUs could ever have, the capability to
+// reconfigure MIG, and if asked the one to watch all instances.
+func (c capabilities) guarded(gpuMinors []int, monitor bool) ([]int, error) {
 	var guarded []int
 	for _, gpu := range gpuMinors {
 		before, prefix := len(guarded), fmt.Sprintf("gpu%d/", gpu)
@@ -70,8 +70,8 @@ func (c capabilities) guarded(gpuMinors []int) ([]int, error) {
 			return nil, fmt.Errorf("the driver lists no MIG capabilities for /dev/nvidia%d", gpu)
 		}
 	}
-	for _, name := range []string{"config", "monitor"} {
-		if minor, ok := c.minors[name]; ok && len(gpuMinors) > 0 {
+	for name, denied := range map[string]bool{"config": true, "monitor": monitor} {
+		if minor, ok := c.minors[name]; ok && denied && len(gpuMinors) > 0 {
 			guarded = append(guarded, minor)
 		}
 	}

@@ -211,6 +211,9 @@ func (k *task) wantOnly(grants ...Grant) {
 	t.Helper()
 	notOurs := giMinor(1, 1)
 	open := []int{notOurs}
+	if !k.node.config.DenyMonitor {
+		open = append(open, 2)
+	}
 	for _, g := range grants {
 		open = append(open, giMinor(g.GPUMinor, g.GPUInstance), giMinor(g.GPUMinor, g.GPUInstance)+1+g.ComputeInstance)
 	}

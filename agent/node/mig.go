@@ -73,6 +73,7 @@ func (n *Node) openMIG() error {
 	var err error
 	n.confinement.confiner, err = confine.New(confine.Config{
 		DriverRoot: cfg.DriverRoot, RulesDir: filepath.Join(n.runDir, "confine"), NodeName: n.Name, GPUMinors: confined,
+		DenyMonitor: cfg.MIG.DenyMonitor,
 	})
 	return err
 }
