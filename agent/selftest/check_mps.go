@@ -16,7 +16,10 @@ import (
 	"cotenant/agent/share"
 )
 
-const nobody = 65534
+const (
+	nobody  = 65534
+	smGroup = 8 // a thread limit is rounded to at most this many SMs
+)
 
 var mpsChecks = []check{
 	{"mps.replies", mpsControl | soleUse, checkReplies,
@@ -145,7 +148,7 @@ func checkMPSLimits(t *trial) error {
 }
 
 func (t *trial) judgeClient(name string, env environment, limits mps.Limits, allSMs int) error {
-	const step, smGroup = 16 * share.MiB, 8
+	const step = 16 * share.MiB
 	p, info, err := t.startUntil("info", env, t.gpuload("info", "fill=16M"))
 	if err != nil {
 		return err
@@ -204,7 +207,10 @@ func checkOverlap(t *trial) error {
 	if err != nil {
 		return err
 	}
-	client := runner{env, t.saturating()}
+	return t.overlap(runner{env, t.saturating()})
+}
+
+func (t *trial) overlap(client runner) error {
 	alone, err := t.speedAlone(client)
 	if err != nil {
 		return err

@@ -1,19 +1,14 @@
 package selftest
 
 import (
-	_ "embed"
 	"errors"
 	"fmt"
-	"os"
-	"os/exec"
-	"path/filepath"
 
 	"cotenant/agent/meter"
 	"cotenant/agent/share"
 )
 
-//go:embed workload.py
-var workload []byte
+var torchAllocators = []string{"backend:native", "expandable_segments:True", "backend:cudaMallocAsync"}
 
 var torchChecks = []check{
 	{"torch.context", pyTorch, func(t *trial) error { return t.judgeContext("hold", t.torch("hold")) },
@@ -28,40 +23,12 @@ var torchChecks = []check{
 		"Two PyTorch jobs of matrix products with 25% and 75% run at that part of their speed alone, within 5 points."},
 }
 
-func (t *trial) torch(command string) []string {
-	return []string{t.Python, filepath.Join(t.dir, "workload.py"), command}
-}
-
-// findTorch asks once, since importing PyTorch takes seconds.
-func (t *trial) findTorch() error {
-	if !t.torchTried {
-		t.torchTried, t.torchMissing = true, t.importTorch()
-	}
-	return t.torchMissing
-}
-
-func (t *trial) importTorch() error {
-	if t.Python == "" {
-		return skipped("PyTorch is left out: name an interpreter with --python")
-	}
-	if _, err := exec.LookPath(t.Python); err != nil {
-		return skipped("there is no Python: name an interpreter that has PyTorch with --python")
-	}
-	if err := os.WriteFile(t.torch("")[1], workload, 0o600); err != nil {
-		return err
-	}
-	result, err := t.ask("version", nil, t.torch("version"))
-	if err != nil {
-		return skipped(fmt.Sprintf("no PyTorch that can use the GPU (see --python): %v", err))
-	}
-	t.see("PyTorch %s", result.Version)
-	return nil
-}
+func (t *trial) torch(command string) []string { return t.python(torchFramework.script, command) }
 
 func checkTorchCap(t *trial) error {
 	const limit = 2 * share.GiB
 	var problems []error
-	for _, allocator := range []string{"backend:native", "expandable_segments:True", "backend:cudaMallocAsync"} {
+	for _, allocator := range torchAllocators {
 		_, env, err := t.newJob(meter.Settings{MemoryLimit: limit})
 		if err != nil {
 			return err

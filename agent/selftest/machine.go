@@ -36,7 +36,7 @@ func chooseGPUs(devices []*gpu.Device, names []string) ([]*target, []GPU, error)
 	var targets []*target
 	var gpus []GPU
 	for _, device := range devices {
-		busy := inUse(device)
+		busy := InUse(device)
 		chosen := isNamed(device, names)
 		if len(names) == 0 && !busy && (!restricted || isNamed(device, strings.Split(visible, ","))) {
 			chosen = !slices.ContainsFunc(targets, func(t *target) bool { return t.MIG == device.MIG })
@@ -61,8 +61,8 @@ func isNamed(device *gpu.Device, names []string) bool {
 	})
 }
 
-// inUse looks at memory too, since NVML may hide the processes of other containers.
-func inUse(device *gpu.Device) bool {
+// InUse tells whether a GPU has processes. It looks at memory too, since NVML may hide the processes of other containers.
+func InUse(device *gpu.Device) bool {
 	reading := device.Read()
 	if len(reading.Memory) > 0 || reading.MemoryUsed != nil && *reading.MemoryUsed > float64(idleBytes) {
 		return true

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -21,20 +22,23 @@ const exitLimit = 8 * time.Second
 // untilStopped, in an argument, stands for a file that appears when the process should end.
 const untilStopped = "STOP_FILE"
 
-// line is a result from gpuload, the probe or the PyTorch script.
+// line is a result from gpuload, the probe or a script.
 type line struct {
-	Phase      string  `json:"phase"`
-	UUID       string  `json:"uuid"`
-	Version    string  `json:"version"`
-	Devices    int     `json:"devices"`
-	SMs        int     `json:"sms"`
-	Bytes      uint64  `json:"bytes"`
-	TotalBytes uint64  `json:"total_bytes"`
-	Launched   uint64  `json:"launched"`
-	Speed      float64 `json:"speed"`
-	Ns         float64 `json:"ns"`
-	TurnNs     float64 `json:"turn_ns"`
-	AwayNs     float64 `json:"away_ns"`
+	Phase         string  `json:"phase"`
+	UUID          string  `json:"uuid"`
+	Version       string  `json:"version"`
+	Devices       int     `json:"devices"`
+	SMs           int     `json:"sms"`
+	Bytes         uint64  `json:"bytes"`
+	TotalBytes    uint64  `json:"total_bytes"`
+	Launched      uint64  `json:"launched"`
+	Speed         float64 `json:"speed"`
+	Ns            float64 `json:"ns"`
+	TurnNs        float64 `json:"turn_ns"`
+	AwayNs        float64 `json:"away_ns"`
+	Kernels       uint64  `json:"kernels"`
+	KernelSeconds float64 `json:"kernel_s"`
+	Job           int64   `json:"job"`
 }
 
 // environment is what a process gets beyond the basics.
@@ -47,9 +51,11 @@ type process struct {
 	input    io.WriteCloser
 	stopFile string
 	lines    chan line
+	job      atomic.Int64 // its id in Slurm, if the process is an srun
 
 	ended chan struct{}
-	err   error // once ended
+	err   error    // once ended
+	words []string // once ended: its lines that were no results
 }
 
 func (t *trial) gpuload(arguments ...string) []string {
@@ -122,12 +128,17 @@ func (e environment) summary() string {
 func (p *process) pid() int { return p.command.Process.Pid }
 
 func (p *process) follow(output io.Reader) {
-	var lastWords string
+	lastWords := "it said nothing"
 	for scanner := bufio.NewScanner(output); scanner.Scan(); {
 		p.trial.raw("%d: %s", p.pid(), scanner.Text())
 		var result line
 		if json.Unmarshal(scanner.Bytes(), &result) != nil || result.Phase == "" {
-			lastWords = scanner.Text()
+			p.words = append(p.words, scanner.Text())
+			if !strings.HasPrefix(scanner.Text(), "srun:") || len(p.words) == 1 {
+				lastWords = scanner.Text()
+			}
+		} else if result.Job != 0 {
+			p.job.Store(result.Job)
 		} else if len(p.lines) < cap(p.lines) {
 			p.lines <- result
 		}
@@ -137,6 +148,20 @@ func (p *process) follow(output io.Reader) {
 	}
 	close(p.ended)
 	close(p.lines)
+}
+
+func (p *process) hasEnded() bool {
+	select {
+	case <-p.ended:
+		return true
+	default:
+		return false
+	}
+}
+
+// said looks for words in the output of a process that has ended.
+func (p *process) said(words string) bool {
+	return p.hasEnded() && slices.ContainsFunc(p.words, func(line string) bool { return strings.Contains(line, words) })
 }
 
 // await gives the process's next result of a phase.
@@ -216,43 +241,3 @@ func (t *trial) startBusy(env environment) (*process, error) {
 	p, _, err := t.startUntil("busy", env, t.gpuload("--burst=50ms", "alloc=256M", "busy=1ms", "busy-until="+untilStopped, "busy=1ms"))
 	return p, err
 }
-
-// runner is a program that takes part in a race.
-type runner struct {
-	env  environment
-	argv []string
-}
-
-// race starts programs, and once all are ready measures them side by side.
-func (t *trial) race(runners ...runner) ([]line, error) {
-	var processes []*process
-	for _, r := range runners {
-		p, _, err := t.startUntil("ready", r.env, r.argv)
-		if err != nil {
-			return nil, err
-		}
-		processes = append(processes, p)
-	}
-	for _, p := range processes {
-		_, _ = fmt.Fprintln(p.input, t.window().Nanoseconds()) // await tells of one that has died
-	}
-	var results []line
-	for _, p := range processes {
-		result, err := p.await("load")
-		if err != nil {
-			return nil, err
-		}
-		if err := p.wait(); err != nil {
-			return nil, err
-		}
-		results = append(results, result)
-	}
-	return results, nil
-}
-
-// bursts is a program for race: it launches count kernels, syncs, and rests for the gap.
-func (t *trial) bursts(count int, kernel, gap time.Duration) []string {
-	return t.probe("load", fmt.Sprint(kernel.Nanoseconds()), fmt.Sprint(count), fmt.Sprint(gap.Nanoseconds()))
-}
-
-func (t *trial) saturating() []string { return t.bursts(20, time.Millisecond, 0) }

@@ -92,12 +92,13 @@ type Figure struct {
 	Unit  string   `json:"unit"`
 }
 
-func newReport(options Options) *Report {
+// NewReport describes this machine, and has no checks yet.
+func NewReport(quick bool) *Report {
 	var system unix.Utsname
 	_ = unix.Uname(&system) // cannot fail
 	kernel, _, _ := strings.Cut(unix.ByteSliceToString(system.Release[:]), "-")
 	report := &Report{
-		Format: 1, Started: time.Now().UTC(), Quick: options.Quick, Driver: Driver{Figures: Unverified}, GPUs: []GPU{},
+		Format: 1, Started: time.Now().UTC(), Quick: quick, Driver: Driver{Figures: Unverified}, GPUs: []GPU{},
 		Kernel: kernel, Arch: runtime.GOARCH, CPUs: runtime.NumCPU(), Root: unix.Geteuid() == 0,
 	}
 	if build, ok := debug.ReadBuildInfo(); ok {
@@ -110,7 +111,8 @@ func newReport(options Options) *Report {
 	return report
 }
 
-func (r *Report) finish(complete bool) {
+// Finish counts the results, and stops the clock.
+func (r *Report) Finish(complete bool) {
 	r.Complete, r.Seconds = complete, time.Since(r.Started).Round(time.Millisecond).Seconds()
 	r.Totals = map[Status]int{Passed: 0, Failed: 0, Skipped: 0, Observed: 0}
 	for _, result := range r.Checks {

@@ -4,7 +4,7 @@ bin/cotenant-probe: $(wildcard agent/selftest/probe/*.[ch])
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $(LDFLAGS) -o $@.new $(filter %.c,$^) -ldl -pthread && mv $@.new $@
 
-bin/cotenant-selftest: agent/selftest/workload.py
+bin/cotenant-selftest: $(wildcard agent/selftest/scripts/*.py)
 
 # One archive for a GPU machine with no Slurm, Go or network: see docs/selftest.md.
 .PHONY: selftest-bundle

@@ -75,3 +75,6 @@ func (s scrubber) result(r Result) Result {
 	r.Figures = append([]Figure{}, r.Figures...)
 	return r
 }
+
+// Scrubbed is the result without the names of this host, its user, its GPUs and its folders.
+func (r Result) Scrubbed(folders ...string) Result { return newScrubber(folders...).result(r) }

@@ -24,18 +24,23 @@ const (
 	interposerFile = "libcotenant_interposer.so"
 )
 
+// DefaultWindow is how long a speed is measured for, unless Options say.
+const DefaultWindow = 4 * time.Second
+
 // Options say what to check, and what is allowed.
 type Options struct {
 	Products string // the folder of gpuload, the probe and the interposer
 	Config   config.Config
 	GPUs     []string // UUIDs or NVML indexes; by default an idle GPU, and an idle one in MIG mode
 	Only     []string // names of checks, or of groups such as mps
-	Python   string   // empty skips PyTorch
+	Python   string   // empty skips the frameworks
+	Jobs     bool     // the checks that submit jobs to a sandbox's Slurm, in place of the others
 
 	Quick      bool // short runs, whose speeds are reported but not judged
 	Faults     bool // fault and kill CUDA processes
 	CreateMIG  bool
 	CheckLimit time.Duration // for each check
+	Window     time.Duration // for each speed; 0 is DefaultWindow
 
 	Progress func(Result) // may be nil
 }
@@ -50,6 +55,10 @@ const (
 	soleUse                       // no process of anybody else's
 	mpsControl
 	pyTorch
+	jax
+	tensorFlow
+	ourSlurm   // a sandbox with cotenant
+	stockSlurm // one without
 	faultsAllowed
 	migAllowed
 )
@@ -62,7 +71,10 @@ type check struct {
 }
 
 // Harmful checks come last, so that they spoil no measurement.
-func allChecks() []check {
+func allChecks(jobs bool) []check {
+	if jobs {
+		return slices.Concat(jobChecks, trainingChecks, stockChecks)
+	}
 	return slices.Concat(nvmlChecks, cudaChecks, timesliceChecks, mpsChecks, migChecks, torchChecks, faultChecks)
 }
 
@@ -73,13 +85,12 @@ type suite struct {
 	report *Report
 	hung   bool // a call into NVML has not returned, so no other may be made
 
-	torchTried   bool
-	torchMissing error
+	missing map[framework]error // nil for one that was found
 }
 
 // Run gives a report whatever the driver does. An error means that nothing was checked.
 func Run(ctx context.Context, options Options) (*Report, error) {
-	checks, err := choose(options.Only)
+	checks, err := choose(options.Only, options.Jobs)
 	if err != nil {
 		return nil, err
 	}
@@ -97,7 +108,10 @@ func Run(ctx context.Context, options Options) (*Report, error) {
 	}
 	defer os.RemoveAll(dir)
 
-	s := &suite{Options: options, dir: dir, report: newReport(options)}
+	s := &suite{Options: options, dir: dir, report: NewReport(options.Quick), missing: map[framework]error{}}
+	if err := s.writeScripts(); err != nil {
+		return nil, err
+	}
 	targets, err := s.open(ctx)
 	if err != nil {
 		return nil, err
@@ -112,7 +126,7 @@ func Run(ctx context.Context, options Options) (*Report, error) {
 			s.record(Result{Name: c.name, Assumes: c.assumes, Status: Skipped, Reason: noGPUFor(c)})
 		}
 	}
-	s.report.finish(ctx.Err() == nil && !s.hung && len(targets) > 0)
+	s.report.Finish(ctx.Err() == nil && !s.hung && len(targets) > 0)
 	return s.report, nil
 }
 
@@ -123,9 +137,12 @@ func noGPUFor(c check) string {
 	return "every GPU under test is in MIG mode"
 }
 
-func choose(only []string) ([]check, error) {
-	checks := allChecks()
-	matches := func(c check, name string) bool { return strings.HasPrefix(c.name+".", strings.ToLower(name)+".") }
+// Matches tells whether a check is the one, or is in the group, that the user named.
+func Matches(check, name string) bool { return strings.HasPrefix(check+".", strings.ToLower(name)+".") }
+
+func choose(only []string, jobs bool) ([]check, error) {
+	checks := allChecks(jobs)
+	matches := func(c check, name string) bool { return Matches(c.name, name) }
 	for _, name := range only {
 		if !slices.ContainsFunc(checks, func(c check) bool { return matches(c, name) }) {
 			return nil, fmt.Errorf("no check is called %q: see --list", name)
@@ -137,9 +154,14 @@ func choose(only []string) ([]check, error) {
 }
 
 // List gives every check's name and assumption.
-func List() []Result {
+func List() []Result { return describe(allChecks(false)) }
+
+// ListJobs is List for Options.Jobs.
+func ListJobs() []Result { return describe(allChecks(true)) }
+
+func describe(checks []check) []Result {
 	var results []Result
-	for _, c := range allChecks() {
+	for _, c := range checks {
 		results = append(results, Result{Name: c.name, Assumes: c.assumes})
 	}
 	return results
@@ -182,7 +204,7 @@ func (s *suite) open(ctx context.Context) ([]*target, error) {
 }
 
 func (s *suite) record(result Result) {
-	result = newScrubber(s.dir, s.Products).result(result)
+	result = result.Scrubbed(s.dir, s.Products)
 	s.report.Checks = append(s.report.Checks, result)
 	if s.Progress != nil {
 		s.Progress(result)
@@ -193,7 +215,7 @@ func (s *suite) record(result Result) {
 func (s *suite) attempt(parent context.Context, c check, on *target) Result {
 	ctx, cancel := context.WithTimeout(parent, s.CheckLimit)
 	defer cancel()
-	t := &trial{suite: s, ctx: ctx, gpu: on, result: Result{Name: c.name, Assumes: c.assumes}}
+	t := &trial{suite: s, ctx: ctx, gpu: on, needs: c.needs, result: Result{Name: c.name, Assumes: c.assumes}}
 	if on != nil {
 		t.result.GPU = &on.Index
 	}

@@ -16,6 +16,8 @@ import (
 	"cotenant/sandbox/emu/emutest"
 )
 
+var contextFigure = fmt.Sprintf("context %d MiB", emu.DefaultContextBytes>>20)
+
 // outcome is a run of the built program, since a process can have only one machine's NVML open.
 type outcome struct {
 	selftest.Report
@@ -112,7 +114,7 @@ func TestQuickRunPassesAndDisturbsNothing(t *testing.T) {
 			t.Errorf("%s did not run:\n%s", listed.Name, o.output)
 		}
 	}
-	o.want(t, "memory.context", selftest.Passed, "context 300 MiB")
+	o.want(t, "memory.context", selftest.Passed, contextFigure)
 	o.want(t, "mps.replies", selftest.Passed, `bogus -> "Unknown command`)
 	o.want(t, "timeslice.shares", selftest.Observed, "--quick")
 	o.want(t, "faults.mps-kill", selftest.Skipped, "--faults")
@@ -177,7 +179,7 @@ func TestGPUInUseIsLeftAloneUnlessNamed(t *testing.T) {
 		t.Errorf("contexts: %v, %v", contexts, err)
 	}
 	o := run(t, machine, "--quick", "--faults", "--gpu", "0", "--only", "memory,faults.timeslice")
-	o.want(t, "memory.context", selftest.Passed, "context 300 MiB")
+	o.want(t, "memory.context", selftest.Passed, contextFigure)
 	o.want(t, "memory.capacity", selftest.Skipped, "other processes")
 	o.want(t, "faults.timeslice", selftest.Skipped, "other processes")
 }
@@ -185,7 +187,7 @@ func TestGPUInUseIsLeftAloneUnlessNamed(t *testing.T) {
 func TestSmallReserveFails(t *testing.T) {
 	t.Parallel()
 	o := run(t, emutest.New(t, emu.Spec{}), "--only", "memory,mps.limits", "--config", configFile(t, "memory: {context_reserve: 128M}"))
-	o.want(t, "memory.context", selftest.Failed, "from 128M to 320M")
+	o.want(t, "memory.context", selftest.Failed, fmt.Sprintf("from 128M to %dM", (emu.DefaultContextBytes>>20+63)/64*64))
 	o.want(t, "memory.capacity", selftest.Failed, "less than its limit")
 	o.want(t, "mps.limits", selftest.Failed, "raise memory.context_reserve")
 }
@@ -284,7 +286,7 @@ func TestPyTorchChecksOverAStandIn(t *testing.T) {
 	python := write(t, filepath.Join(t.TempDir(), "python"), "#!/bin/sh\nPYTHONPATH='"+standIn+"' exec python3 -B \"$@\"\n")
 	machine := emutest.New(t, emu.Spec{})
 	o := run(t, machine, "--quick", "--only", "torch", "--python", python)
-	o.want(t, "torch.context", selftest.Passed, "context 300 MiB")
+	o.want(t, "torch.context", selftest.Passed, contextFigure)
 	o.want(t, "torch.cap", selftest.Passed, "backend:native 2048 MiB")
 	o.want(t, "torch.graphs", selftest.Passed, "")
 	o.want(t, "torch.cost", selftest.Observed, "added")
@@ -299,7 +301,7 @@ func TestWorkloadOnARealPyTorch(t *testing.T) {
 		t.Skip("the python3 on PATH has no PyTorch")
 	}
 	for _, phase := range []string{"version", "hold", "fill", "launches", "load"} {
-		command := exec.Command("python3", "testdata/without_a_gpu.py", "workload.py", phase)
+		command := exec.Command("python3", "-B", "testdata/without_a_gpu.py", "scripts/workload.py", phase)
 		command.Env = append(os.Environ(), "LD_PRELOAD="+emutest.Product(t, "libcotenant_interposer.so"))
 		command.Stdin = strings.NewReader("1000000\n")
 		if output, err := command.CombinedOutput(); err != nil || !strings.Contains(string(output), `{"phase": "`+phase) {

@@ -1,6 +1,7 @@
 package selftest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,7 +20,7 @@ import (
 const (
 	cleanUpLimit = 20 * time.Second
 	settleLimit  = 10 * time.Second // for NVML or a daemon to show what has happened
-	maxRawLines  = 120
+	maxRawLines  = 250
 	maxRawLine   = 400
 )
 
@@ -31,8 +32,9 @@ func (s skipped) Error() string { return string(s) }
 // trial is one check on one GPU. A check passes by returning nil, unless it has called observe.
 type trial struct {
 	*suite
-	ctx context.Context
-	gpu *target
+	ctx   context.Context
+	gpu   *target
+	needs needs
 
 	mu       sync.Mutex
 	result   Result
@@ -68,8 +70,15 @@ func (t *trial) admit(n needs) error {
 			return skipped(t.settings().MPS.Control + " is not installed, or not on PATH")
 		}
 	}
-	if n&pyTorch != 0 {
-		return t.findTorch()
+	for _, f := range frameworks {
+		if n&f.need != 0 {
+			if err := t.find(f); err != nil {
+				return err
+			}
+		}
+	}
+	if n&(ourSlurm|stockSlurm) != 0 {
+		return t.joinSlurm(n)
 	}
 	return nil
 }
@@ -77,9 +86,9 @@ func (t *trial) admit(n needs) error {
 // fallsIdle allows the driver time to forget the last check's processes.
 func (t *trial) fallsIdle() bool {
 	if t.gpu.occupied {
-		t.gpu.occupied = inUse(t.gpu.Device)
+		t.gpu.occupied = InUse(t.gpu.Device)
 	} else {
-		t.gpu.occupied = !t.eventually(func() bool { return !inUse(t.gpu.Device) })
+		t.gpu.occupied = !t.eventually(func() bool { return !InUse(t.gpu.Device) })
 	}
 	return !t.gpu.occupied
 }
@@ -95,7 +104,7 @@ func (t *trial) window() time.Duration {
 	if t.Quick {
 		return 160 * time.Millisecond
 	}
-	return 4 * time.Second
+	return cmp.Or(t.Window, DefaultWindow)
 }
 
 func (t *trial) repeats(full int) int {

@@ -67,22 +67,28 @@ The report names no host or user. Exit status: 1 if a check failed or the run wa
 	flags.StringSliceVar(&i.GPUs, "gpu", nil, "test these GPUs, by `UUID` or index, even if they have other processes")
 	flags.StringSliceVar(&i.Only, "only", nil, "run only these `CHECKS`, or groups such as mps")
 	flags.BoolVar(&i.list, "list", false, "list the checks and what each assumes")
-	flags.BoolVar(&i.Quick, "quick", false, "take seconds: judge no speed, and leave PyTorch out unless --python is given")
+	flags.BoolVar(&i.Quick, "quick", false, "take seconds: judge no speed, and leave the frameworks out unless --python is given")
 	flags.BoolVar(&i.Faults, "faults", false, "also fault and kill CUDA processes, which the kernel logs as Xid errors")
 	flags.BoolVar(&i.CreateMIG, "create-mig", false, "also create and destroy instances on a GPU that is in MIG mode")
-	flags.StringVar(&i.Python, "python", "", "the `PROGRAM` that has PyTorch (default python3)")
+	flags.StringVar(&i.Python, "python", "", "the `PROGRAM` that has PyTorch, JAX or TensorFlow (default python3)")
 	flags.StringVar(&i.out, "out", ".", "write "+reportName+".txt and .json to this `DIR`")
 	flags.BoolVar(&i.asJSON, "json", false, "print the report as JSON, with null for what is unknown")
 	flags.StringVar(&i.config, "config", site.Path(), "take memory.context_reserve and mps.control from this `FILE`")
 	flags.StringVar(&i.Products, "products", "", "the `DIR` of the interposer, gpuload and the probe (default: beside this program)")
 	flags.DurationVar(&i.timeLimit, "time-limit", 8*time.Minute, "stop and write the report after this long")
 	flags.DurationVar(&i.CheckLimit, "check-limit", 2*time.Minute, "fail a check that takes longer")
+	flags.DurationVar(&i.Window, "window", selftest.DefaultWindow, "measure each speed for this long")
+	flags.BoolVar(&i.Jobs, "jobs", false, "in cotenant-sandbox run --real-gpus: run the checks that submit jobs, in place of the others")
 	return cmd
 }
 
 func (i *invocation) run(ctx context.Context, out io.Writer) error {
 	if i.list {
-		for _, check := range selftest.List() {
+		checks := selftest.List()
+		if i.Jobs {
+			checks = selftest.ListJobs()
+		}
+		for _, check := range checks {
 			fmt.Fprintf(out, "%-22s %s\n", check.Name, check.Assumes)
 		}
 		return nil
@@ -110,8 +116,11 @@ func (i *invocation) run(ctx context.Context, out io.Writer) error {
 
 // prepare finds every mistake before the GPU is touched.
 func (i *invocation) prepare() (err error) {
-	if i.timeLimit <= 0 || i.CheckLimit <= 0 {
-		return errors.New("--time-limit and --check-limit must be above 0, such as 5m")
+	if i.timeLimit <= 0 || i.CheckLimit <= 0 || i.Window <= 0 {
+		return errors.New("--time-limit, --check-limit and --window must be above 0, such as 5m")
+	}
+	if i.Jobs && os.Getenv("COTENANT_SANDBOX") == "" {
+		return errors.New("--jobs submits and cancels jobs, so it runs only inside cotenant-sandbox run --real-gpus")
 	}
 	if i.Python == "" && !i.Quick {
 		i.Python = "python3"

@@ -17,5 +17,6 @@ class OnMeta(torch.overrides.TorchFunctionMode):
 for name, result in {"is_available": True, "synchronize": None, "memory_reserved": 0}.items():
     setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name), return_value=result))
 del sys.argv[0]
+sys.path.insert(0, "scripts")
 with OnMeta():
     runpy.run_path(sys.argv[0])

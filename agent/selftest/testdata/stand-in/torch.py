@@ -45,7 +45,7 @@ def mm(*_, out=None):
     launch(200_000)
 
 
-empty, conv2d = ones, mm
+Tensor, empty, conv2d = ones, ones, mm
 
 
 class cuda:

@@ -1,17 +1,13 @@
-"""PyTorch's side of the selftest. It speaks as the probe does: a JSON object a line."""
+"""PyTorch's side of the selftest."""
 
-import json
 import statistics
 import sys
 import time
 
 import torch
+from protocol import say, serve
 
 MIB = 1 << 20
-
-
-def say(phase: str, **results: object) -> None:
-    print(json.dumps({"phase": phase, **results}), flush=True)
 
 
 def matrix() -> torch.Tensor:
@@ -72,29 +68,14 @@ def launches() -> None:
 
 
 def load() -> None:
-    square, product, burst = matrix(), matrix(), 100
+    square, product = matrix(), matrix()
 
-    def run_until(end: int) -> int:
-        done = 0
-        while not done or time.monotonic_ns() < end:
-            for _ in range(burst):
-                torch.mm(square, square, out=product)
-            torch.cuda.synchronize()
-            done += burst
-        return done
+    def burst() -> None:
+        for _ in range(100):
+            torch.mm(square, square, out=product)
+        torch.cuda.synchronize()
 
-    run_until(0)
-    say("ready")
-    order = sys.stdin.readline()
-    if not order:
-        return
-    length, start = int(order), time.monotonic_ns()
-    run_until(start + length // 4)
-    began = time.monotonic_ns()
-    done = run_until(start + length * 5 // 4)
-    speed = done * 1e9 / (time.monotonic_ns() - began)
-    run_until(start + length * 3 // 2)
-    say("load", speed=speed)
+    serve({"products": burst})
 
 
 {command.__name__: command for command in (version, hold, fill, graphs, launches, load)}[sys.argv[1]]()
