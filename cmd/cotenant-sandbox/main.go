@@ -1,4 +1,4 @@
-// Command cotenant-sandbox runs a private Slurm cluster with emulated GPUs.
+// Command cotenant-sandbox runs a private Slurm cluster with emulated GPUs, or with the machine's own.
 package main
 
 import (
@@ -28,7 +28,8 @@ func main() {
 		Short: "Try cotenant on a private, real Slurm with emulated GPUs",
 		Long: "Try cotenant on a private, real Slurm with emulated GPUs.\n\n" +
 			"Everything lives in one temporary directory, and a site's own Slurm is never touched.\n" +
-			"As root the sandbox uses cgroups; as another user it runs without them.",
+			"As root the sandbox uses cgroups; as another user it runs without them.\n" +
+			"With --real-gpus it takes this machine's GPUs, which must be idle, and changes none of their settings.",
 		SilenceUsage: true, SilenceErrors: true,
 	}
 	root.AddCommand(runCommand(), upCommand(), downCommand(), agentCommand())
@@ -56,7 +57,8 @@ func addFlags(cmd *cobra.Command) *cluster.Options {
 	flags.IntVar(&o.Nodes, "nodes", o.Nodes, "nodes")
 	flags.IntVar(&o.GPUs, "gpus", o.GPUs, "GPUs on each node")
 	flags.StringVar(&o.Model, "model", o.Model, "GPU model: "+strings.Join(emu.Models(), ", "))
-	flags.StringVar(&o.Driver, "driver", "", "driver to emulate: 535, 550, 595 (the default) or 615")
+	flags.StringVar(&o.Driver, "driver", "", "driver to emulate: 535.54, 535, 550, 580, 595 (the default) or 615")
+	flags.StringArrayVar(&o.Emulate, "emulate", nil, "a `KEY=VALUE` for the emulated GPU, of "+strings.Join(emu.SettingNames(), ", ")+"; may be repeated")
 	flags.IntVar(&o.Shards, "shards", o.Shards, "shards on each GPU")
 	flags.BoolVar(&o.MPS, "mps", false, "offer --gres=mps, 100 on each GPU, instead of shards")
 	flags.IntVar(&o.MIGGPUs, "mig-gpus", o.MIGGPUs, "GPUs in MIG mode on each node; -1 is all with --set mode=mig, and none otherwise")
@@ -69,6 +71,12 @@ func addFlags(cmd *cobra.Command) *cluster.Options {
 	flags.BoolVar(&o.NoCoscheduler, "no-coscheduler", false, "leave out the co-scheduler, so that nothing is learnt or steered")
 	flags.StringArrayVar(&o.Set, "set", nil, "a `KEY=VALUE` for cotenant.yaml; may be repeated")
 	flags.StringArrayVar(&o.SlurmConf, "slurm-conf", nil, "a `LINE` to add to slurm.conf; may be repeated")
+	flags.BoolVar(&o.NoCgroups, "no-cgroups", false, "use no cgroups, even as root")
+	flags.StringVar(&o.KeepLogs, "keep-logs", "", "copy the daemons' logs and settings to this `DIR` at the end")
+	flags.BoolVar(&o.RealGPUs, "real-gpus", false, "use this machine's driver and all its GPUs, or the one that CUDA_VISIBLE_DEVICES names")
+	for _, emulated := range []string{"nodes", "gpus", "model", "driver", "emulate", "mig-gpus"} {
+		cmd.MarkFlagsMutuallyExclusive("real-gpus", emulated)
+	}
 	return &o
 }
 

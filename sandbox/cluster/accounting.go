@@ -16,7 +16,7 @@ func (c *Cluster) configureAccounting() ([]string, error) {
 		return nil, nil
 	}
 	for _, program := range []string{"mariadbd", "mariadb-install-db", "slurmdbd"} {
-		if _, err := findProgram(program); err != nil {
+		if _, err := c.findProgram(program); err != nil {
 			return nil, fmt.Errorf("--accounting: %w", err)
 		}
 	}

@@ -10,7 +10,10 @@ import (
 	"cotenant/agent/cgroup"
 )
 
-const cgroupRoot = "/sys/fs/cgroup"
+const (
+	cgroupRoot  = "/sys/fs/cgroup"
+	systemSlice = cgroupRoot + "/system.slice"
+)
 
 // usableCgroups is the version that Slurm can use here. A container may have none even for root.
 func usableCgroups() string {

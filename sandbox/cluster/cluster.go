@@ -33,6 +33,10 @@ type Cluster struct {
 	Dir       string
 	NodeNames []string
 	Cgroups   string // "v1", "v2", or "" for none
+
+	Real      []RealGPU // empty if the GPUs are emulated
+	OnlyGPU   string    // the UUID of the one GPU that was chosen among several real ones
+	MadeSlice bool      // cgroup v2 had no system.slice before
 }
 
 // New checks the options and makes the directory. From then on, call Stop.
@@ -44,16 +48,15 @@ func New(options Options) (*Cluster, error) {
 	if err := options.check(); err != nil {
 		return nil, err
 	}
-	for _, program := range []string{"munged", "slurmctld", "slurmd", "sbatch"} {
-		if _, err := findProgram(program); err != nil {
-			return nil, err
-		}
+	c := &Cluster{Options: options}
+	if err := c.survey(); err != nil {
+		return nil, err
 	}
 	dir, err := os.MkdirTemp(baseDir(), dirPrefix)
 	if err != nil {
 		return nil, err
 	}
-	c := &Cluster{Options: options, Dir: dir, Cgroups: usableCgroups()}
+	c.Dir = dir
 	// Slurm names its cgroups after the nodes, so two sandboxes must not share a name.
 	tag := make([]byte, 4)
 	for i := range tag {
@@ -67,6 +70,39 @@ func New(options Options) (*Cluster, error) {
 		return nil, errors.Join(err, os.RemoveAll(dir))
 	}
 	return c, nil
+}
+
+// survey finds what the sandbox needs of this machine, and changes nothing.
+func (c *Cluster) survey() error {
+	if c.Products == "" {
+		self, err := os.Executable()
+		if err != nil {
+			return err
+		}
+		c.Products = filepath.Dir(self)
+	}
+	for _, program := range []string{"munged", "slurmctld", "slurmd", "sbatch"} {
+		if _, err := c.findProgram(program); err != nil {
+			return err
+		}
+	}
+	if !c.NoCgroups {
+		c.Cgroups = usableCgroups()
+		c.MadeSlice = c.Cgroups == "v2" && !exists(systemSlice)
+	}
+	if c.KeepLogs != "" {
+		var err error
+		if c.KeepLogs, err = filepath.Abs(c.KeepLogs); err == nil {
+			err = os.MkdirAll(c.KeepLogs, 0o755)
+		}
+		if err != nil {
+			return fmt.Errorf("--keep-logs: %w", err)
+		}
+	}
+	if c.RealGPUs {
+		return c.findRealGPUs()
+	}
+	return nil
 }
 
 // Find opens the sandbox in dir, or this user's only one if dir is empty.
@@ -132,10 +168,12 @@ func (c *Cluster) driverRoot(node string) string { return c.Path("nodes", node, 
 func (c *Cluster) Variables() []string {
 	return []string{
 		"SLURM_CONF=" + c.Path("etc", "slurm.conf"),
-		"PATH=" + c.Path("bin") + ":" + os.Getenv("PATH"),
+		"PATH=" + c.searchPath(),
 		DirVariable + "=" + c.Dir,
 	}
 }
+
+func (c *Cluster) searchPath() string { return c.Path("bin") + ":" + os.Getenv("PATH") }
 
 // Command prepares a program to run in the sandbox. Stop ends whatever it leaves behind.
 func (c *Cluster) Command(ctx context.Context, name string, args ...string) *exec.Cmd {
@@ -211,14 +249,17 @@ func (c *Cluster) StartAgents(ctx context.Context) error {
 		return errors.New("a sandbox started with --stock has no agent")
 	}
 	for _, node := range c.NodeNames {
-		machine, err := c.Machine(node)
-		if err != nil {
-			return err
-		}
 		if c.PID(AgentName(node)) != 0 {
 			continue
 		}
-		env := []string{"LD_LIBRARY_PATH=" + machine.LibDir(), "PATH=" + machine.BinDir() + ":" + os.Getenv("PATH")}
+		var env []string
+		if !c.RealGPUs {
+			machine, err := c.Machine(node)
+			if err != nil {
+				return err
+			}
+			env = []string{"LD_LIBRARY_PATH=" + machine.LibDir(), "PATH=" + machine.BinDir() + ":" + c.searchPath()}
+		}
 		if err := c.Spawn(AgentName(node), env, c.Path("bin", "cotenantd"), "--node="+node); err != nil {
 			return err
 		}

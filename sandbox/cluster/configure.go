@@ -7,11 +7,13 @@ import (
 	"embed"
 	"errors"
 	"fmt"
+	"maps"
 	mathrand "math/rand/v2"
 	"net"
 	"os"
 	"os/user"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -22,6 +24,7 @@ import (
 
 	"cotenant/agent/config"
 	"cotenant/agent/share"
+	"cotenant/cmd/text"
 	"cotenant/sandbox/emu"
 )
 
@@ -35,12 +38,17 @@ var products = []string{
 	"cotenant-selftest", "cotenant-probe",
 }
 
+// plainHost is a name that slurm.conf can hold. A machine that was given none is called "(none)".
+var plainHost = regexp.MustCompile(`^[\w-]+$`)
+
 // layout is what the templates are filled in from.
 type layout struct {
 	*Cluster
 	Host, User      string
 	Loopback        bool // the host's name is 127.0.0.1, so Slurm can be kept to that address
 	Systemd         bool
+	OwnSlurm        bool
+	LibraryPath     string // the caller's, where a real driver may be
 	ControllerPort  int
 	Nodes           []nodeLayout
 	MemoryMiB       uint64
@@ -85,6 +93,9 @@ func (c *Cluster) configure(context.Context) error {
 	if err != nil {
 		return err
 	}
+	if c.RealGPUs && settings.Mode == share.MIG {
+		return errors.New("--real-gpus makes no MIG instances: leave out mode=mig")
+	}
 	if c.MIGGPUs < 0 {
 		c.MIGGPUs = 0
 		if settings.Mode == share.MIG {
@@ -98,9 +109,9 @@ func (c *Cluster) configure(context.Context) error {
 		return err
 	}
 	if c.Cgroups == "v2" {
-		_ = os.Mkdir(cgroupRoot+"/system.slice", 0o755) // systemd has made it, where there is one
+		_ = os.Mkdir(systemSlice, 0o755) // systemd has made it, where there is one
 	}
-	l, err := c.lay()
+	l, err := c.lay(settings.DriverRoot)
 	if err != nil {
 		return err
 	}
@@ -109,6 +120,9 @@ func (c *Cluster) configure(context.Context) error {
 
 func (c *Cluster) writeSettings() (config.Config, error) {
 	settings := map[string]any{"run_dir": c.RunDir("%n"), "state_dir": c.Path("nodes", "%n", "state"), "driver_root": c.driverRoot("%n")}
+	if c.RealGPUs {
+		delete(settings, "driver_root")
+	}
 	settings["pack"] = map[string]any{"dir": c.Path("pack")}
 	for _, setting := range c.Set {
 		key, text, ok := strings.Cut(setting, "=")
@@ -140,13 +154,6 @@ func (c *Cluster) writeSettings() (config.Config, error) {
 }
 
 func (c *Cluster) copyProducts() error {
-	if c.Products == "" {
-		self, err := os.Executable()
-		if err != nil {
-			return err
-		}
-		c.Products = filepath.Dir(self)
-	}
 	for _, name := range products {
 		content, err := os.ReadFile(filepath.Join(c.Products, name))
 		if err != nil {
@@ -160,11 +167,25 @@ func (c *Cluster) copyProducts() error {
 			return err
 		}
 	}
-	return nil
+	return c.linkOwnSlurm()
 }
 
-func (c *Cluster) lay() (layout, error) {
+// linkOwnSlurm gives a Slurm that came with our programs a path that slurm.conf can hold, and a place on PATH.
+func (c *Cluster) linkOwnSlurm() error {
+	if !exists(c.ownSlurm()) {
+		return nil
+	}
+	programs, err := os.ReadDir(c.ownSlurm("bin"))
+	problems := []error{err, os.Symlink(c.ownSlurm(), c.Path("slurm"))}
+	for _, program := range programs {
+		problems = append(problems, os.Symlink(c.ownSlurm("bin", program.Name()), c.Path("bin", program.Name())))
+	}
+	return errors.Join(problems...)
+}
+
+func (c *Cluster) lay(driverRoot string) (layout, error) {
 	l := layout{Cluster: c, ControllerPort: FreePort(), Systemd: exists("/run/systemd/system")}
+	l.OwnSlurm, l.LibraryPath = exists(c.ownSlurm()), os.Getenv("LD_LIBRARY_PATH")
 	host, hostErr := os.Hostname()
 	account, userErr := user.Current()
 	var system syscall.Sysinfo_t
@@ -172,16 +193,19 @@ func (c *Cluster) lay() (layout, error) {
 		return l, err
 	}
 	l.Host, _, _ = strings.Cut(host, ".")
+	if !plainHost.MatchString(l.Host) {
+		l.Host = "localhost"
+	}
 	l.User, l.MemoryMiB = account.Username, system.Totalram*uint64(system.Unit)/share.MiB
 	if hosts, err := os.ReadFile("/etc/hosts"); err == nil {
 		l.Loopback = onlyLoopback(string(hosts), host)
 	}
 	for _, name := range c.NodeNames {
-		node, err := l.layNode(name)
+		gpus, err := l.layGPUs(name, driverRoot)
 		if err != nil {
 			return l, err
 		}
-		l.Nodes = append(l.Nodes, node)
+		l.Nodes = append(l.Nodes, nodeLayout{Name: name, Port: FreePort(), GPUs: gpus, GRES: l.gres(gpus)})
 	}
 	var err error
 	l.AccountingLines, err = c.configureAccounting()
@@ -197,36 +221,47 @@ func onlyLoopback(hosts, name string) bool {
 	return false
 }
 
-func (l layout) layNode(name string) (nodeLayout, error) {
-	node := nodeLayout{Name: name, Port: FreePort()}
-	machine, err := emu.Create(l.driverRoot(name), emu.Spec{
-		Products: filepath.Join(l.Products, "emu"), Model: l.Model, Driver: l.Driver, GPUs: l.GPUs, MIGGPUs: l.MIGGPUs, Seed: name,
+func (l layout) layGPUs(node, driverRoot string) ([]gpuLayout, error) {
+	if l.RealGPUs {
+		return l.layRealGPUs(driverRoot)
+	}
+	settings, err := emu.ParseSettings(l.Emulate)
+	if err != nil {
+		return nil, err
+	}
+	machine, err := emu.Create(l.driverRoot(node), emu.Spec{
+		Products: filepath.Join(l.Products, "emu"), Model: l.Model, Driver: l.Driver, GPUs: l.GPUs, MIGGPUs: l.MIGGPUs, Seed: node,
+		Settings: settings, Fabric: l.Path("fabric"),
 	})
 	if err != nil {
-		return node, err
+		return nil, err
 	}
+	var gpus []gpuLayout
 	for _, gpu := range machine.GPUs() {
 		gpuType := l.Model
 		if gpu.MIG {
 			gpuType += "-mig"
 		}
-		node.GPUs = append(node.GPUs, gpuLayout{File: gpu.DeviceFile, Type: gpuType})
+		gpus = append(gpus, gpuLayout{File: gpu.DeviceFile, Type: gpuType})
+	}
+	return gpus, nil
+}
+
+// gres is a node's Gres= in slurm.conf.
+func (l layout) gres(gpus []gpuLayout) string {
+	counts := map[string]int{}
+	for _, gpu := range gpus {
+		counts[gpu.Type]++
 	}
 	var gres []string
-	for _, kind := range []struct {
-		name  string
-		count int
-	}{{l.Model, l.GPUs - l.MIGGPUs}, {l.Model + "-mig", l.MIGGPUs}} {
-		if kind.count > 0 {
-			gres = append(gres, fmt.Sprintf("gpu:%s:%d,%s:%[1]s:%[4]d", kind.name, kind.count, l.Shared(), kind.count*l.PerGPU()))
-		}
+	for _, name := range slices.Sorted(maps.Keys(counts)) {
+		gres = append(gres, fmt.Sprintf("gpu:%s:%d,%s:%[1]s:%[4]d", name, counts[name], l.Shared(), counts[name]*l.PerGPU()))
 	}
-	node.GRES = strings.Join(gres, ",")
-	return node, nil
+	return strings.Join(gres, ",")
 }
 
 func (l layout) render() error {
-	files, err := template.ParseFS(templates, "templates/*")
+	files, err := template.New("").Funcs(template.FuncMap{"export": text.Export}).ParseFS(templates, "templates/*")
 	if err != nil {
 		return err
 	}

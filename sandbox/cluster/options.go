@@ -1,4 +1,4 @@
-// Package cluster runs a private Slurm, with emulated GPUs, in one directory. It has its own munge
+// Package cluster runs a private Slurm, with emulated GPUs or the machine's own, in one directory. It has its own munge
 // key, ports and node names, so it shares nothing with a site's Slurm or with another sandbox.
 package cluster
 
@@ -27,9 +27,13 @@ type Options struct {
 	Stock       bool
 	NoFilter    bool
 	Set         []string // KEY=VALUE for cotenant.yaml
+	Emulate     []string // KEY=VALUE settings of the emulator
 	SlurmConf   []string // more lines for slurm.conf
 
 	NoCoscheduler bool
+	NoCgroups     bool
+	RealGPUs      bool   // this machine's GPUs and driver, on one node
+	KeepLogs      string // a folder to which Stop copies the logs and settings
 
 	Products string // the folder that make builds into; beside this program if empty
 }
@@ -46,7 +50,9 @@ func (o Options) check() error {
 		}
 		return nil
 	}
+	_, settingsErr := emu.ParseSettings(o.Emulate)
 	err := errors.Join(
+		settingsErr,
 		within("nodes", o.Nodes, 1, 64), within("gpus", o.GPUs, 1, 16), within("shards", o.Shards, 1, 100000),
 		within("cpus", o.CPUs, 1, 1024), within("sockets", o.Sockets, 1, 8), within("threads", o.Threads, 1, 8),
 		within("mig-gpus", max(o.MIGGPUs, 0), 0, max(o.GPUs, 1)),
@@ -54,6 +60,8 @@ func (o Options) check() error {
 	switch {
 	case err != nil:
 		return err
+	case o.RealGPUs && o.Nodes != 1:
+		return errors.New("--real-gpus gives one node, since two would hand out the same GPUs")
 	case !slices.Contains(emu.Models(), o.Model):
 		return fmt.Errorf("--model=%.40q is not one of %s", o.Model, strings.Join(emu.Models(), ", "))
 	case o.CPUs%(o.Sockets*o.Threads) != 0:

@@ -22,8 +22,13 @@ const (
 	logTailBytes = 2000
 )
 
-func findProgram(name string) (string, error) {
-	for _, candidate := range []string{name, "/usr/sbin/" + name, "/usr/local/sbin/" + name} {
+// ownSlurm is a Slurm that came with our programs, as in the hardware bundle. It goes before the machine's.
+func (c *Cluster) ownSlurm(parts ...string) string {
+	return filepath.Join(c.Products, "slurm", filepath.Join(parts...))
+}
+
+func (c *Cluster) findProgram(name string) (string, error) {
+	for _, candidate := range []string{c.ownSlurm("bin", name), name, "/usr/sbin/" + name, "/usr/local/sbin/" + name} {
 		if path, err := exec.LookPath(candidate); err == nil {
 			return path, nil
 		}
@@ -42,7 +47,7 @@ func (c *Cluster) pidFile(name string) string { return c.Path("run", name+".star
 
 // Spawn starts a daemon in a session of its own, so that Ctrl-C does not reach it.
 func (c *Cluster) Spawn(name string, env []string, program string, args ...string) error {
-	path, err := findProgram(program)
+	path, err := c.findProgram(program)
 	if err != nil {
 		return err
 	}
@@ -141,10 +146,30 @@ func (c *Cluster) Stop() error {
 		}
 		return len(left) == 0 && c.removeCgroups()
 	})
+	kept := c.keepLogs()
 	if !gone {
 		return fmt.Errorf("%s is kept, since processes %v or cgroups %v of it remain", c.Dir, left, c.cgroupTrees())
 	}
-	return os.RemoveAll(c.Dir)
+	if c.MadeSlice {
+		_ = syscall.Rmdir(systemSlice) // it stays if another sandbox is in it
+	}
+	return errors.Join(kept, os.RemoveAll(c.Dir))
+}
+
+// keepLogs leaves out the munge key.
+func (c *Cluster) keepLogs() error {
+	if c.KeepLogs == "" {
+		return nil
+	}
+	var problems []error
+	for _, pattern := range []string{"log/*.log", "etc/*.conf", "etc/*.yaml"} {
+		paths, _ := filepath.Glob(c.Path(pattern))
+		for _, path := range paths {
+			content, err := os.ReadFile(path)
+			problems = append(problems, err, os.WriteFile(filepath.Join(c.KeepLogs, filepath.Base(path)), content, 0o644))
+		}
+	}
+	return errors.Join(problems...)
 }
 
 func (c *Cluster) members() []int {
