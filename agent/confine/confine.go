@@ -21,6 +21,8 @@ import (
 // should be told.
 var ErrNotInForce = errors.New("MIG instances are not confined")
 
+const defaultCgroupRoot = "/sys/fs/cgroup"
+
 // Config says where things are.
 type Config struct {
 	DriverRoot string // holds dev and proc; / on a real node
@@ -40,6 +42,7 @@ type Grant struct {
 	GPUMinor        int
 	GPUInstance     int
 	ComputeInstance int
+	UID             int // the job's user, for when ByUser holds
 }
 
 // Confiner keeps one node's device nodes and rules. It takes one caller at a time.
@@ -51,13 +54,14 @@ type Confiner struct {
 
 	swept      bool   // whether the v1 jobs that ran before we started have their rules
 	scope      string // Slurm's v2 scope, once a task has shown it
+	byUser     bool   // see ByUser
 	plainFiles bool   // whether mknod was refused
 }
 
 // New picks up the grants of an earlier agent, and publishes the rules that every job step applies
 // to itself from now on. With no GPUs it only withdraws those rules. Call Sync next.
 func New(config Config) (*Confiner, error) {
-	config.CgroupRoot = cmp.Or(config.CgroupRoot, "/sys/fs/cgroup")
+	config.CgroupRoot = cmp.Or(config.CgroupRoot, defaultCgroupRoot)
 	c := &Confiner{config: config, jobs: map[uint32]job{}}
 	if len(config.GPUMinors) == 0 {
 		return c, removeIfThere(filepath.Join(config.RulesDir, stepRulesFile))
@@ -69,6 +73,7 @@ func New(config Config) (*Confiner, error) {
 	if c.guarded, err = c.caps.guarded(config.GPUMinors, config.DenyMonitor); err != nil {
 		return nil, err
 	}
+	c.byUser, _ = Probe(config.CgroupRoot) // Sync reports a filter that cannot be loaded
 	if err := os.MkdirAll(config.RulesDir, 0o700); err != nil {
 		return nil, fmt.Errorf("create the folder for device rules: %w", err)
 	}
@@ -97,7 +102,7 @@ func (c *Confiner) SyncKeeping(grants []Grant, kept []uint32) error {
 	for minor, id := range before {
 		if _, granted := after[minor]; !granted && slices.Contains(kept, id) {
 			after[minor] = id
-			wanted[id] = job{minors: slices.Sorted(slices.Values(append(wanted[id].minors, minor))), cgroup: c.jobs[id].cgroup}
+			wanted[id] = job{minors: slices.Sorted(slices.Values(append(wanted[id].minors, minor))), cgroup: c.jobs[id].cgroup, uid: c.jobs[id].uid}
 		}
 	}
 	var changed []int
@@ -128,6 +133,10 @@ func (c *Confiner) SyncKeeping(grants []Grant, kept []uint32) error {
 	}
 	return c.notInForce(enforceErr)
 }
+
+// ByUser tells whether the kernel cannot tell jobs apart, so that an instance is open to all jobs of its user.
+// A job must then be given its instance by UUID.
+func (c *Confiner) ByUser() bool { return c.byUser }
 
 // Nodes lists the device files of a job's instances.
 func (c *Confiner) Nodes(jobID uint32) []string {
@@ -188,7 +197,7 @@ func (c *Confiner) resolve(grants []Grant) (map[uint32]job, error) {
 			taken[minor] = true
 			minors := append(wanted[grant.JobID].minors, minor)
 			slices.Sort(minors)
-			wanted[grant.JobID] = job{minors: minors, cgroup: c.jobs[grant.JobID].cgroup}
+			wanted[grant.JobID] = job{minors: minors, cgroup: c.jobs[grant.JobID].cgroup, uid: grant.UID}
 		}
 	}
 	return wanted, nil

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cilium/ebpf/asm"
 	"golang.org/x/sys/unix"
 )
 
@@ -43,6 +44,34 @@ func TestTheAdminCanDenyTheMonitorCapability(t *testing.T) {
 		n.startAgent(first)
 		n.startStep(1, 0).attach().wantOnly(first)
 	})
+}
+
+// The verifier refuses the stand-in just as one before Linux 6.1 refuses the real helper.
+func TestAnOldKernelKeepsUsersApart(t *testing.T) {
+	n := newNode(t, false)
+	n.startAgent()
+	if n.ByUser() {
+		t.Skip("this kernel is an old one itself")
+	}
+	defer func(helper asm.BuiltinFunc) { ancestorCgroupID = helper }(ancestorCgroupID)
+	ancestorCgroupID = asm.FnSkbLoadBytes
+	grants := []Grant{first, second}
+	grants[0].UID, grants[1].UID = 1001, 1002
+	n.startAgent(grants...)
+	if !n.ByUser() {
+		t.Error("the weaker confinement is not made known")
+	}
+	start := func(uid, job uint32) *task { n.uid = uid; return n.startStep(job, 0) }
+	a, b := start(1001, 1).attach(), start(1002, 12).attach()
+	a.wantOnly(first)
+	b.wantOnly(second)
+	start(1003, 100).wantOnly()
+
+	var err error
+	n.Confiner, err = New(n.config)
+	must(t, errors.Join(err, n.SyncKeeping(nil, []uint32{first.JobID})))
+	a.wantOnly(first)
+	b.wantOnly()
 }
 
 func TestRulesOutliveTheAgent(t *testing.T) {

@@ -5,19 +5,24 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/google/renameio/v2"
 )
 
 // job is what a file job-ID in the rules folder holds: a device rule a line, which
-// step/confine.c reads too, and on cgroup v2 a line with the job's cgroup.
+// step/confine.c reads too, a line with the job's user, and on cgroup v2 one with its cgroup.
 type job struct {
 	minors []int
 	cgroup string
+	uid    int
 }
 
-const cgroupLinePrefix = "cgroup "
+const (
+	cgroupLinePrefix = "cgroup "
+	userLinePrefix   = "user "
+)
 
 func (c *Confiner) jobPath(id uint32) string {
 	return filepath.Join(c.config.RulesDir, fmt.Sprintf("job-%d", id))
@@ -44,6 +49,8 @@ func (c *Confiner) loadJobs() error {
 				saved.cgroup = strings.TrimSpace(path)
 			} else if _, err := fmt.Sscanf(line, "c %d:%d", &major, &minor); err == nil {
 				saved.minors = append(saved.minors, minor)
+			} else if uid, ok := strings.CutPrefix(line, userLinePrefix); ok {
+				saved.uid, _ = strconv.Atoi(strings.TrimSpace(uid))
 			}
 		}
 		c.jobs[id] = saved
@@ -70,10 +77,10 @@ func (c *Confiner) saveJobs(wanted map[uint32]job) error {
 }
 
 func (c *Confiner) saveJob(id uint32, j job) error {
-	if saved := c.jobs[id]; saved.cgroup == j.cgroup && slices.Equal(saved.minors, j.minors) {
+	if saved := c.jobs[id]; saved.cgroup == j.cgroup && saved.uid == j.uid && slices.Equal(saved.minors, j.minors) {
 		return nil
 	}
-	text := c.rules(j.minors)
+	text := c.rules(j.minors) + userLinePrefix + strconv.Itoa(j.uid) + "\n"
 	if j.cgroup != "" {
 		text += cgroupLinePrefix + j.cgroup + "\n"
 	}

@@ -11,11 +11,14 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
+
+	"cotenant/sandbox/emu/emutest"
 )
 
 // testMajor is reserved for local use, so no driver answers: an open that the cgroup lets through
@@ -35,7 +38,7 @@ func must(t testing.TB, err error) {
 func giMinor(gpu, gi int) int { return 3 + 135*gpu + 9*gi }
 
 func driverRoot(t testing.TB) string {
-	root, minors := t.TempDir(), "config 1\nmonitor 2\n"
+	root, minors := emutest.TempDir(t), "config 1\nmonitor 2\n"
 	for gpu := range 8 {
 		for gi := range 15 {
 			minors += fmt.Sprintf("gpu%d/gi%d/access %d\n", gpu, gi, giMinor(gpu, gi))
@@ -57,6 +60,7 @@ type node struct {
 	config Config
 	v1     bool
 	slurm  string // the cgroup above all jobs
+	uid    uint32 // of the tasks that start next
 	step   string // the program built around step/confine.c
 }
 
@@ -153,6 +157,7 @@ func (n *node) forkTask(job uint32, step int) *task {
 
 	shell := exec.Command("sh", "-c", `while read -r path; do cat "$path" 2>&1; done`)
 	shell.Env = append(os.Environ(), "LC_ALL=C")
+	shell.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: n.uid, Gid: n.uid + 1}}
 	paths, err := shell.StdinPipe()
 	must(n.t, err)
 	answers, err := shell.StdoutPipe()
@@ -178,7 +183,7 @@ func (n *node) applySlurmRules(jobDir string) {
 		must(n.t, os.WriteFile(jobDir+"/devices.deny", fmt.Appendf(nil, "c %d:%d rwm", testMajor, otherGPU), 0))
 		return
 	}
-	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.CGroupDevice, Instructions: deviceFilter(testMajor, []int{otherGPU}, nil)})
+	program, err := ebpf.NewProgram(filterSpec(testMajor, []int{otherGPU}, nil, false))
 	if os.IsPermission(err) {
 		n.t.Skipf("device filters cannot be loaded: %v", err)
 	}

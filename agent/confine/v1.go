@@ -18,8 +18,10 @@ const stepRulesFile = "guarded"
 
 func (c *Confiner) devicesMount() string { return filepath.Join(c.config.CgroupRoot, "devices") }
 
-func (c *Confiner) isV1() bool {
-	_, err := os.Stat(filepath.Join(c.devicesMount(), "devices.list"))
+func (c *Confiner) isV1() bool { return isV1(c.config.CgroupRoot) }
+
+func isV1(cgroupRoot string) bool {
+	_, err := os.Stat(filepath.Join(cgroupRoot, "devices/devices.list"))
 	return err == nil
 }
 

@@ -3,14 +3,12 @@ package confine
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 )
@@ -19,12 +17,7 @@ import (
 // above all jobs, where BPF_F_ALLOW_MULTI makes it run as well as Slurm's. It has the grants built
 // in and is replaced when they change, so nothing needs pinning.
 
-const (
-	programName = "cotenant_mig"
-	scopeSuffix = "slurmstepd.scope"
-	// maxDepth bounds how deep a job's cgroup lies. A cgroup namespace hides the true depth.
-	maxDepth = 16
-)
+const scopeSuffix = "slurmstepd.scope"
 
 func (c *Confiner) attachV2(jobID uint32, membership string) error {
 	parts := cgroupPath(membership, "")
@@ -50,15 +43,19 @@ func (c *Confiner) enforceV2() error {
 	allowed := map[int]uint64{}
 	for _, j := range c.jobs {
 		var cgroup unix.Stat_t
-		if unix.Stat(j.cgroup, &cgroup) != nil {
-			continue // no step has begun, or the last has ended
+		hasStep := unix.Stat(j.cgroup, &cgroup) == nil
+		if hasStep {
+			scopes = append(scopes, filepath.Dir(j.cgroup))
 		}
-		scopes = append(scopes, filepath.Dir(j.cgroup))
 		for _, minor := range j.minors {
-			allowed[minor] = cgroup.Ino // a cgroup's id is its inode number
+			if c.byUser {
+				allowed[minor] = uint64(j.uid)
+			} else if hasStep {
+				allowed[minor] = cgroup.Ino // a cgroup's id is its inode number
+			}
 		}
 	}
-	spec := &ebpf.ProgramSpec{Name: programName, Type: ebpf.CGroupDevice, Instructions: deviceFilter(c.caps.major, c.guarded, allowed)}
+	spec := filterSpec(c.caps.major, c.guarded, allowed, c.byUser)
 	slices.Sort(scopes)
 	var failures []error
 	for _, scope := range slices.Compact(scopes) {
@@ -67,58 +64,6 @@ func (c *Confiner) enforceV2() error {
 		}
 	}
 	return errors.Join(failures...)
-}
-
-// deviceFilter refuses the guarded minors, except each allowed one below the cgroup with its id.
-func deviceFilter(major int, guarded []int, allowed map[int]uint64) asm.Instructions {
-	const (
-		typeOffset, majorOffset, minorOffset = 0, 4, 8 // in struct bpf_cgroup_dev_ctx
-		minorRegister, ownerRegister         = asm.R2, asm.R6
-	)
-	program := asm.Instructions{
-		asm.LoadMem(asm.R2, asm.R1, typeOffset, asm.Word),
-		asm.And.Imm(asm.R2, 0xffff),
-		asm.JNE.Imm(asm.R2, unix.BPF_DEVCG_DEV_CHAR, "allow"),
-		asm.LoadMem(asm.R2, asm.R1, majorOffset, asm.Word),
-		asm.JNE.Imm(asm.R2, int32(major), "allow"),
-		asm.LoadMem(minorRegister, asm.R1, minorOffset, asm.Word),
-	}
-	for _, minor := range slices.Sorted(maps.Keys(allowed)) {
-		program = append(program,
-			asm.LoadImm(ownerRegister, int64(allowed[minor]), asm.DWord),
-			asm.JEq.Imm(minorRegister, int32(minor), "granted"))
-	}
-	for _, run := range runs(guarded) {
-		program = append(program,
-			asm.JLT.Imm(minorRegister, int32(run[0]), "allow"),
-			asm.JLE.Imm(minorRegister, int32(run[1]), "deny"))
-	}
-	program = append(program, asm.Mov.Imm(asm.R0, 1).WithSymbol("allow"), asm.Return())
-	if len(allowed) > 0 { // the verifier refuses code that cannot be reached
-		granted := len(program)
-		for level := int32(1); level <= maxDepth; level++ {
-			program = append(program,
-				asm.Mov.Imm(asm.R1, level),
-				asm.FnGetCurrentAncestorCgroupId.Call(),
-				asm.JEq.Reg(asm.R0, ownerRegister, "owner"))
-		}
-		program[granted] = program[granted].WithSymbol("granted")
-		program = append(program, asm.Ja.Label("deny"), asm.Mov.Imm(asm.R0, 1).WithSymbol("owner"), asm.Return())
-	}
-	return append(program, asm.Mov.Imm(asm.R0, 0).WithSymbol("deny"), asm.Return())
-}
-
-// runs gives the first and last of each run of consecutive numbers.
-func runs(sorted []int) [][2]int {
-	var runs [][2]int
-	for _, n := range sorted {
-		if last := len(runs) - 1; last >= 0 && runs[last][1] == n-1 {
-			runs[last][1] = n
-		} else {
-			runs = append(runs, [2]int{n, n})
-		}
-	}
-	return runs
 }
 
 // install attaches the new program before it detaches the old, so that the scope is never open.
@@ -142,7 +87,7 @@ func install(scope string, spec *ebpf.ProgramSpec) error {
 	}
 	program, err := ebpf.NewProgram(spec)
 	if err != nil {
-		return fmt.Errorf("load it (this needs root, and a kernel whose device filters may call bpf_get_current_ancestor_cgroup_id): %w", err)
+		return fmt.Errorf("load it (this needs root): %w", err)
 	}
 	defer program.Close()
 	err = link.RawAttachProgram(link.RawAttachProgramOptions{Target: target, Program: program, Attach: ebpf.AttachCGroupDevice, Flags: unix.BPF_F_ALLOW_MULTI})
