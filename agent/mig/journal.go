@@ -31,6 +31,7 @@ type document struct {
 type record struct {
 	Instance
 	IdleSince time.Time `json:"idle_since,omitzero"`
+	Marked    bool      `json:"marked,omitempty"` // see marks.go; one being created gets its mark before its compute instance
 }
 
 func currentBootID() (string, error) {
@@ -110,6 +111,7 @@ func (m *Manager) refresh() error {
 		switch {
 		case i >= 0:
 			r.Partition = partitions[i]
+			r.Marked = mark(m.marks.of(r.GPUInstance))
 			partitions = slices.Delete(partitions, i, i+1)
 		case r.State == Active || r.State == Lost:
 			r.State = Lost
@@ -121,17 +123,20 @@ func (m *Manager) refresh() error {
 	if err := m.commit(records); err != nil {
 		return err
 	}
+	mark(string(m.marks))
 	m.foreign = partitions
 	return nil
 }
 
-// isOurs compares all that is known of an instance, because the driver reuses ids.
+// isOurs compares all that is known of an instance, because the driver reuses ids and UUIDs.
 func (m *Manager) isOurs(r record, p Partition) bool {
 	switch {
 	case r.State == Lost || r.ProfileID != p.ProfileID || r.Start != p.Start:
 		return false
 	case r.GPUInstance != unknownID && r.GPUInstance != p.GPUInstance:
 		return false
+	case r.Marked && m.marks.lacks(p.GPUInstance):
+		return r.State == Creating && p.UUID == "" // we crashed before we could mark it
 	case p.UUID == "" || p.UUID == r.UUID:
 		return true
 	case r.State == Creating:

@@ -14,6 +14,9 @@ type Options struct {
 	// KeepIdle is how long an instance waits for another job. At 0 it goes when its job ends.
 	KeepIdle time.Duration
 
+	// CapabilityDir lets the Manager tell its instances from identical ones of an admin's. It may be empty.
+	CapabilityDir string
+
 	BootID string // the kernel's, if empty
 	Now    func() time.Time
 	Sleep  func(time.Duration)
@@ -27,6 +30,7 @@ type Manager struct {
 	options  Options
 	geometry *Geometry
 	policy   Policy
+	marks    marks
 
 	records []record
 	foreign []Partition // as of the last refresh
@@ -54,7 +58,7 @@ func NewManager(hardware Hardware, journal Journal, options Options) (*Manager, 
 	if options.Sleep == nil {
 		options.Sleep = time.Sleep
 	}
-	m := &Manager{hardware: hardware, journal: journal, options: options, geometry: geometry, policy: KeepRoom(geometry)}
+	m := &Manager{hardware: hardware, journal: journal, options: options, geometry: geometry, policy: KeepRoom(geometry), marks: marks(options.CapabilityDir)}
 	if err := m.load(); err != nil {
 		return nil, err
 	}
@@ -185,7 +189,7 @@ func (m *Manager) create(owner string, p Placement) (Instance, error) {
 	}
 	partition := Partition{ProfileID: p.Profile.ID, Start: p.Start, Slices: p.Profile.Slices, GPUInstance: unknownID, ComputeInstance: unknownID}
 	r := record{Instance: newInstance(partition, p.Profile, Creating)}
-	r.Owner, r.LastResort = owner, p.LastResort
+	r.Owner, r.LastResort, r.Marked = owner, p.LastResort, m.marks.trusted()
 	if err := m.put(r); err != nil {
 		return Instance{}, err
 	}
@@ -193,7 +197,7 @@ func (m *Manager) create(owner string, p Placement) (Instance, error) {
 	if err != nil {
 		return Instance{}, errors.Join(fmt.Errorf("create a %s instance at slice %d: %w", r.Profile, r.Start, err), m.forget(r))
 	}
-	r.GPUInstance = id
+	r.GPUInstance, r.Marked = id, mark(m.marks.of(id))
 	return m.finish(r)
 }
 

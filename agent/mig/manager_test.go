@@ -137,7 +137,7 @@ func TestCrashAtEveryStep(t *testing.T) {
 	for _, live := range [][]string{nil, {"a"}} {
 		step := 1
 		for ; ; step++ {
-			r := newRig(t, mig.Options{})
+			r := newRig(t, mig.Options{CapabilityDir: t.TempDir()})
 			foreign := r.intrude(19, 0)
 			if !r.crashes(step, func() { r.acquire("a", 2); must(t, r.Release("a")) }) {
 				break
@@ -169,8 +169,8 @@ func TestLookAlikesAreNotAdopted(t *testing.T) {
 		must(t, r.Reconcile(nil))
 		r.wantStates(mig.Foreign)
 	})
-	t.Run("with the same id and place", func(t *testing.T) {
-		r := newRig(t, mig.Options{})
+	t.Run("with the same id, place and UUID", func(t *testing.T) {
+		r := newRig(t, mig.Options{CapabilityDir: t.TempDir()})
 		ours := r.acquire("a", 1)
 		must(t, r.gpu.DestroyPartition(ours.GPUInstance))
 		r.intrude(ours.ProfileID, ours.Start)

@@ -93,10 +93,14 @@ func (c *churn) check(t *rapid.T) {
 }
 
 func TestInstancesNeverOverlapOrLeak(t *testing.T) {
+	newDir := t.TempDir
 	rapid.Check(t, func(t *rapid.T) {
 		options := mig.Options{
 			LastResort: rapid.Bool().Draw(t, "last resort"),
 			KeepIdle:   rapid.SampledFrom([]time.Duration{0, time.Minute}).Draw(t, "keep idle"),
+		}
+		if rapid.Bool().Draw(t, "marks") {
+			options.CapabilityDir = newDir()
 		}
 		c := &churn{rig: newRig(t, options), promised: map[string]mig.Instance{}}
 		t.Repeat(map[string]func(*rapid.T){

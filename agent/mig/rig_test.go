@@ -3,6 +3,7 @@ package mig_test
 import (
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"time"
 
@@ -28,12 +29,12 @@ var errDiskFull = errors.New("disk full")
 type crash struct{}
 
 // machine is an A100 and a disk. It does not check placements, so that an overlap shows, and it
-// reuses ids as the driver does.
+// reuses ids and UUIDs as the driver does.
 type machine struct {
-	partitions []mig.Partition
-	busy       map[string]bool // by UUID
-	saved      []byte
-	serial     int
+	partitions   []mig.Partition
+	busy         map[string]bool // by UUID
+	saved        []byte
+	capabilities string // has a folder for each instance; none if empty
 
 	refusals    int // destroy calls still to be refused
 	destroys    int
@@ -79,8 +80,9 @@ func (m *machine) CreateGPUInstance(profileID, start int) (int, error) {
 		id++
 	}
 	m.partitions = append(m.partitions, mig.Partition{ProfileID: profileID, Start: start, Slices: profile.Slices, GPUInstance: id})
+	err := m.inProc(id, func(dir string) error { return os.Mkdir(dir, 0o555) })
 	m.step()
-	return id, nil
+	return id, err
 }
 
 func (m *machine) CreateComputeInstance(id int) (int, string, error) {
@@ -88,8 +90,7 @@ func (m *machine) CreateComputeInstance(id int) (int, string, error) {
 	if m.noCompute || p.UUID != "" {
 		return 0, "", errors.New("insufficient resources")
 	}
-	m.serial++
-	p.UUID = fmt.Sprintf("MIG-%d", m.serial)
+	p.UUID = fmt.Sprintf("MIG-%d+%d", p.Start, p.Slices)
 	m.step()
 	return 0, p.UUID, nil
 }
@@ -107,8 +108,16 @@ func (m *machine) DestroyPartition(id int) error {
 		return mig.ErrInUse
 	}
 	m.partitions = slices.Delete(m.partitions, i, i+1)
+	err := m.inProc(id, os.Remove)
 	m.step()
-	return nil
+	return err
+}
+
+func (m *machine) inProc(id int, change func(dir string) error) error {
+	if m.capabilities == "" {
+		return nil
+	}
+	return change(fmt.Sprint(m.capabilities, "/gi", id))
 }
 
 func (m *machine) InstanceProcesses(uuid string) (map[int]uint64, error) {
@@ -128,7 +137,7 @@ type rig struct {
 }
 
 func newRig(t tester, options mig.Options) *rig {
-	r := &rig{t: t, gpu: &machine{busy: map[string]bool{}}, options: options, now: time.Unix(1e9, 0)}
+	r := &rig{t: t, gpu: &machine{busy: map[string]bool{}, capabilities: options.CapabilityDir}, options: options, now: time.Unix(1e9, 0)}
 	r.options.Now = func() time.Time { return r.now }
 	r.options.Sleep = func(pause time.Duration) { r.now = r.now.Add(pause) }
 	r.restart()
@@ -144,13 +153,20 @@ func (r *rig) restart() {
 }
 
 // crashes runs work with a crash at the given step, and restarts if it came to that.
-func (r *rig) crashes(step int, work func()) (crashed bool) {
+func (r *rig) crashes(step int, work func()) bool {
+	crashed := r.crashesAndStaysDown(step, work)
+	if crashed {
+		r.restart()
+	}
+	return crashed
+}
+
+func (r *rig) crashesAndStaysDown(step int, work func()) (crashed bool) {
 	r.gpu.crashIn = step
 	defer func() {
 		r.gpu.crashIn = 0
 		if cause := recover(); cause == (crash{}) {
 			crashed = true
-			r.restart()
 		} else if cause != nil {
 			panic(cause)
 		}

@@ -70,6 +70,8 @@ func TestMIGLifeCycle(t *testing.T) {
 	inside := r.enter(0)
 	equal(t, inside.first("info"), result{Devices: 1, SMs: 42, UUID: uuid, FreeBytes: 40192*mib - contextBytes})
 
+	folder := filepath.Join(r.Dir(), "proc/driver/nvidia/capabilities/gpu1/mig")
+	equal(t, must(filepath.Glob(folder+"/*")), []string{folder + "/gi1"})
 	job := inside.holder("1G")
 	equal(t, pids(ok(device.GetComputeRunningProcesses())), []int{job.Process.Pid})
 	equal(t, compute.Destroy(), nvml.ERROR_IN_USE)
@@ -78,6 +80,7 @@ func TestMIGLifeCycle(t *testing.T) {
 	equal(t, compute.Destroy(), nvml.SUCCESS)
 	equal(t, instance.Destroy(), nvml.SUCCESS)
 	equal(t, instance.Destroy(), nvml.ERROR_INVALID_ARGUMENT)
+	equal(t, len(must(os.ReadDir(folder))), 0)
 
 	createCompute(ok(createInstance(gpu, threeSlice, 0, 4)), threeSlice)
 	createCompute(ok(createInstance(gpu, threeSlice, 4, 4)), threeSlice)

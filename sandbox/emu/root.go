@@ -49,7 +49,8 @@ func fillRoot(dir string, spec Spec) error {
 		}
 	}
 	for minor := range spec.GPUs {
-		if err := makeDevice(deviceFile(dir, minor), minor); err != nil {
+		instances := filepath.Join(dir, fmt.Sprintf("proc/driver/nvidia/capabilities/gpu%d/mig", minor))
+		if err := errors.Join(makeDevice(deviceFile(dir, minor), minor), os.MkdirAll(instances, 0o755)); err != nil {
 			return err
 		}
 	}

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "emu.h"
@@ -35,6 +36,16 @@ static const struct compute_instance *compute_of(struct device device)
 static const struct gpu_instance *parent_of(struct device device)
 {
 	return &emu->gpus[device.minor].instances[compute_of(device)->parent];
+}
+
+// The driver keeps a folder in /proc for each GPU instance.
+void capability_dir(int minor, unsigned instance_id, bool exists)
+{
+	char path[PATH_MAX + 64];
+	snprintf(path, sizeof path, "%s/proc/driver/nvidia/capabilities/gpu%d/mig/gi%u", emu_root, minor, instance_id);
+	rmdir(path);
+	if (exists)
+		mkdir(path, 0555);
 }
 
 // may_monitor tells whether the caller may see a device's memory and processes. For a GPU in MIG mode that

@@ -86,6 +86,7 @@ bool gpu_permitted(int minor);
 int gpu_minor_at(unsigned index);
 uint8_t gpu_pci_bus(int minor);
 bool may_monitor(struct device device);
+void capability_dir(int minor, unsigned instance_id, bool exists);
 int capability_access(struct device device);
 const char *device_uuid(struct device device);
 const struct profile *device_profile(struct device device);

@@ -98,8 +98,11 @@ static int set_mig_mode(int minor, bool on)
 		return fail("this model has no MIG mode");
 	if (memory_used((struct device){minor, NONE}))
 		return fail("the GPU is in use");
-	for (int i = 0; i < MAX_INSTANCES; i++)
-		emu->gpus[minor].instances[i].live = emu->gpus[minor].compute[i].live = false;
+	struct gpu *gpu = &emu->gpus[minor];
+	for (int i = 0; i < MAX_INSTANCES; i++) {
+		capability_dir(minor, gpu->instances[i].id, false);
+		gpu->instances[i].live = gpu->compute[i].live = false;
+	}
 	emu->config.gpus[minor].mig = on;
 	return 0;
 }

@@ -211,6 +211,7 @@ static result create(void *handle, unsigned id, const struct placement *placemen
 		.profile = profile - emu->config.profiles,
 		.start = __builtin_ctz(starts),
 	};
+	capability_dir(device.minor, instance->id, true);
 	*created = instance;
 	return NVML_SUCCESS;
 }
@@ -233,6 +234,7 @@ static result destroy(struct gpu_instance *instance)
 	for (int compute = 0; compute < MAX_INSTANCES; compute++)
 		REQUIRE(!holds(instance, minor, compute), NVML_IN_USE);
 	instance->live = false;
+	capability_dir(minor, instance->id, false);
 	return NVML_SUCCESS;
 }
 
