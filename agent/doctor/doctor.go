@@ -68,6 +68,9 @@ func checks() []check {
 		{"database", checkDatabase, gpus},
 		{"compute-mode", checkComputeMode, gpus},
 		{"mps", checkMPS, gpus},
+		{"mps-shm", checkSharedMemory, gpus},
+		{"mig-mode", checkMIGMode, gpus},
+		{"mig-filter", checkMIGFilter, append(gpus, hasMIG)},
 		{"mig-gres", checkMIG, append(gpus, hasMIG)},
 		{"mig-nvml", checkNVMLHolders, append(gpus, hasMIG)},
 	}

@@ -117,6 +117,13 @@ func inEpilog(code string) func(*patient) {
 	return func(p *patient) { p.write("epilog.d/30", "#!/bin/sh\n"+code+"\n") }
 }
 
+func withJobContainer(text string) func(*patient) {
+	return func(p *patient) {
+		p.write("job_container.conf", text)
+		p.edit("slurm.conf", "\n", "\nJobContainerType=job_container/tmpfs\n")
+	}
+}
+
 var faults = []struct {
 	check  string
 	status Status
@@ -177,6 +184,7 @@ var faults = []struct {
 	{"limits", Warn, "cannot be read", func(p *patient) { p.LimitsErr = errBroken }},
 	{"driver", Fail, "nvidia-smi", func(p *patient) { p.InventoryErr = errBroken }},
 	{"driver", Warn, "as root", func(p *patient) { p.InventoryErr = errors.New("Insufficient Permissions") }},
+	{"driver", Fail, "535.104 or later", func(p *patient) { p.Inventory.Driver = "535.86.10" }},
 	{"driver", Fail, "slurmd -G", func(p *patient) { p.DevicesErr = errBroken }},
 	{"driver", Fail, "no whole NVIDIA GPU", func(p *patient) { p.Devices[0].File = "/dev/nvidia-caps/nvidia-cap66" }},
 	{"driver", Fail, "none of the driver's 2", func(p *patient) { p.Devices = nil }},
@@ -186,6 +194,12 @@ var faults = []struct {
 	{"compute-mode", Fail, "nvidia-smi -c DEFAULT -i GPU-0", func(p *patient) { p.Inventory.GPUs[0].Exclusive = true }},
 	{"mps", Warn, "--gpu-mode=mps", func(p *patient) { p.Inventory.MPSControl = "" }},
 	{"mps", Fail, "the mode is mps", func(p *patient) { p.Inventory.MPSControl, p.Config.Mode = "", share.MPS }},
+	{"mps-shm", Warn, "without /dev/shm in", withJobContainer("BasePath=/scratch")},
+	{"mps-shm", Warn, "job_container.conf:1", withJobContainer("BasePath /scratch")},
+	{"mig-mode", Fail, "nvidia-smi -i GPU-1 -mig 1", func(p *patient) { p.Inventory.GPUs[1].MIGSlices = 0 }},
+	{"mig-filter", Warn, "Linux 6.1", func(p *patient) { p.Inventory.MIGByUser = true }},
+	{"mig-filter", Warn, "as root", func(p *patient) { p.Inventory.MIGFilterProblem = "load: operation not permitted" }},
+	{"mig-filter", Fail, "CONFIG_CGROUP_BPF", func(p *patient) { p.Inventory.MIGFilterProblem = "load: invalid argument" }},
 	{"mig-gres", Fail, "AutoDetect=off", editing("gres.conf", "\n", "\nAutoDetect=NVML")},
 	{"mig-gres", Fail, "no Type= of its own", func(p *patient) { p.Devices[1].Type = "a" }},
 	{"mig-gres", Warn, "7 shards for 8", func(p *patient) { p.Devices[1].Counts["shard"] = 7 }},

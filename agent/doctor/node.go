@@ -3,7 +3,9 @@ package doctor
 import (
 	"slices"
 	"strings"
+	"syscall"
 
+	"cotenant/agent/internal/quirks"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 )
@@ -14,6 +16,9 @@ func checkDriver(f Facts) Finding {
 	}
 	if f.InventoryErr != nil {
 		return fail("%v", f.InventoryErr).cure("Check that `nvidia-smi` works on this node.")
+	}
+	if err := quirks.ProcessLists(f.Inventory.Driver); err != nil {
+		return fail("%v", err).cure("Upgrade NVIDIA's driver on this node.")
 	}
 	if f.DevicesErr != nil {
 		return fail("%v", f.DevicesErr).cure("Correct gres.conf until `slurmd -G` lists the GPUs.")
@@ -79,6 +84,46 @@ func checkMPS(f Facts) Finding {
 		}
 	}
 	return finding.cure("Install it from the driver's packages, or give its path as mps.control in %s.", f.ConfigPath)
+}
+
+func checkSharedMemory(f Facts) Finding {
+	file, err := f.Conf.PrivateShm(f.Node)
+	switch {
+	case err != nil:
+		return warn("%v", err).cure("Correct the file. Until then, jobs get time slices instead of MPS.")
+	case file != "" && len(f.sharedGPUs(false)) > 0:
+		return warn("each job has a /dev/shm of its own, from which it cannot reach an MPS server, so it gets time slices instead").
+			cure("If you want MPS, list the private folders without /dev/shm in %s (Slurm 23.02 and later), and restart slurmd and cotenantd.", file)
+	}
+	return ok("no job is parted from its MPS server by a private /dev/shm")
+}
+
+// checkMIGMode goes by the Type= that init gives a GPU in MIG mode.
+func checkMIGMode(f Facts) Finding {
+	var lost []string
+	for _, gpu := range f.sharedGPUs(false) {
+		if strings.Contains(strings.ToLower(gpu.gres.Type), "mig") {
+			lost = append(lost, gpu.UUID)
+		}
+	}
+	if len(lost) > 0 {
+		return fail("%d of the GPUs with a MIG Type= in gres.conf are not in MIG mode, which GPUs since Hopper forget at a reboot", len(lost)).
+			cure("With the GPUs idle, stop cotenantd, run `nvidia-smi -i %s -mig 1`, and start it again. To set the mode at each boot, see mig.md.", strings.Join(lost, ","))
+	}
+	return ok("every GPU with a MIG Type= is in MIG mode")
+}
+
+func checkMIGFilter(f Facts) Finding {
+	switch problem := f.Inventory.MIGFilterProblem; {
+	case strings.Contains(problem, syscall.EPERM.Error()):
+		return warn("%s", problem).cure("Run doctor as root.")
+	case problem != "":
+		return fail("jobs cannot be kept from each other's MIG instances: %s", problem).cure("Use a kernel with CONFIG_CGROUP_BPF, or cgroup v1.")
+	case f.Inventory.MIGByUser:
+		return warn("this kernel keeps users from each other's MIG instances, but not one user's jobs").
+			cure("If that matters to you, use Linux 6.1 or later, or cgroup v1.")
+	}
+	return ok("the kernel can keep each job to its own MIG instance")
 }
 
 func checkMIG(f Facts) Finding {

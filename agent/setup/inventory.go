@@ -25,6 +25,10 @@ type Inventory struct {
 
 	MPSControl      string `json:"mps_control"`       // empty if it is not installed
 	StateDirProblem string `json:"state_dir_problem"` // empty if there is none
+
+	// These two are known only on a node with a GPU in MIG mode.
+	MIGByUser        bool   `json:"mig_by_user,omitempty"` // the kernel can keep users apart, but not one user's jobs
+	MIGFilterProblem string `json:"mig_filter_problem,omitempty"`
 }
 
 // GPU is one physical GPU.

@@ -12,6 +12,7 @@ import (
 
 	"cotenant/agent/config"
 	"cotenant/agent/config/site"
+	"cotenant/agent/confine"
 	"cotenant/agent/cpu"
 	"cotenant/agent/gpu"
 	"cotenant/agent/mig"
@@ -79,6 +80,11 @@ func takeInventory(driverRoot, mpsControl string) (setup.Inventory, error) {
 			return setup.Inventory{}, fmt.Errorf("%s: %w", found.File, err)
 		}
 		inventory.GPUs = append(inventory.GPUs, found)
+	}
+	if slices.ContainsFunc(driver.Devices(), func(device *gpu.Device) bool { return device.MIG }) {
+		if inventory.MIGByUser, err = confine.Probe(""); err != nil {
+			inventory.MIGFilterProblem = err.Error()
+		}
 	}
 	return inventory, nil
 }
