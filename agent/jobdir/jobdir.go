@@ -2,10 +2,11 @@
 // Only root writes there, so what it holds can be trusted while the agent is down.
 //
 //	jobs/ID/grant        marks a job that the plugin must act on (spank/step.c looks for it)
-//	jobs/ID/options      the job's options, from a prolog that the agent missed
+//	jobs/ID/options      the job's options, for an agent that has no record of it
 //	jobs/ID/steps/PID    a step: named after its slurmstepd, holding a task's /proc/PID/cgroup
 //	jobs/ID/meter        the page shared with the interposer
 //	ended/ID.RESTART     an epilog that the agent missed
+//	awaited              the GPUs on which a whole-GPU job's prolog must wait for the agent
 package jobdir
 
 import (
@@ -16,6 +17,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -45,6 +47,12 @@ func List(runDir string) []uint32 {
 // Create makes the folder. A job's user must be able to pass through it, to reach the meter.
 func (d Dir) Create() error { return os.MkdirAll(d.steps(), 0o711) }
 
+// Exists tells whether the folder is there.
+func (d Dir) Exists() bool {
+	_, err := os.Stat(string(d))
+	return err == nil
+}
+
 // Remove deletes the folder.
 func (d Dir) Remove() error { return os.RemoveAll(string(d)) }
 
@@ -55,16 +63,18 @@ func (d Dir) steps() string { return filepath.Join(string(d), "steps") }
 func (d Dir) grant() string { return filepath.Join(string(d), "grant") }
 
 // WriteGrant replaces the grant in one step. It does not wait for the disk: a reboot ends the job too.
-func (d Dir) WriteGrant(grant share.Grant) error {
-	text, err := json.Marshal(grant)
+func (d Dir) WriteGrant(grant share.Grant) error { return writeJSON(d.grant(), grant) }
+
+func writeJSON(path string, value any) error {
+	text, err := json.Marshal(value)
 	if err != nil {
 		return err
 	}
-	draft := fmt.Sprintf("%s.%d", d.grant(), os.Getpid())
+	draft := fmt.Sprintf("%s.%d", path, os.Getpid())
 	if err := os.WriteFile(draft, text, 0o600); err != nil {
 		return err
 	}
-	return os.Rename(draft, d.grant())
+	return os.Rename(draft, path)
 }
 
 // ReadGrant returns the grant, or false if there is none.
@@ -76,8 +86,7 @@ func (d Dir) ReadGrant() (share.Grant, bool) {
 
 // WriteOptions keeps a job's options for an agent that comes later.
 func (d Dir) WriteOptions(options share.Options) error {
-	text, err := json.Marshal(options)
-	return errors.Join(err, os.WriteFile(filepath.Join(string(d), "options"), text, 0o600))
+	return writeJSON(filepath.Join(string(d), "options"), options)
 }
 
 // ReadOptions returns what WriteOptions kept, if anything.
@@ -121,18 +130,18 @@ func (d Dir) Steps() []Step {
 type StepList struct {
 	steps   []Step
 	changed syscall.Timespec
-	settled bool
+	current bool // The steps were read after the last change had ended.
 }
 
 // Read lists the steps again only if the folder has changed. After a change it does so twice, since
 // a note is filled after it is made, and the folder's time is too coarse to tell two changes apart.
 func (l *StepList) Read(d Dir) []Step {
 	var info syscall.Stat_t
-	_ = syscall.Stat(d.steps(), &info) // a folder that has gone has no steps
+	_ = syscall.Stat(d.steps(), &info) // A folder that has gone has no steps.
 	same := info.Mtim == l.changed
-	if !same || !l.settled {
+	if !same || !l.current {
 		l.steps, l.changed = d.Steps(), info.Mtim
-		l.settled = same && !slices.ContainsFunc(l.steps, func(step Step) bool { return step.Cgroups == "" })
+		l.current = same && !slices.ContainsFunc(l.steps, func(step Step) bool { return step.Cgroups == "" })
 	}
 	return l.steps
 }
@@ -148,10 +157,10 @@ func (e Ending) path(runDir string) string {
 	return filepath.Join(runDir, "ended", fmt.Sprintf("%d.%d", e.JobID, e.Restart))
 }
 
-// Leave notes the ending for the agent. The file's time is that of the ending.
+// Leave notes the ending for the agent. The file's time is that of the ending, or the present if Time is zero.
 func (e Ending) Leave(runDir string) error {
 	path := e.path(runDir)
-	return errors.Join(os.MkdirAll(filepath.Dir(path), 0o711), os.WriteFile(path, nil, 0o600))
+	return errors.Join(os.MkdirAll(filepath.Dir(path), 0o711), os.WriteFile(path, nil, 0o600), os.Chtimes(path, e.Time, e.Time))
 }
 
 // Forget removes the note.
@@ -170,4 +179,23 @@ func Endings(runDir string) []Ending {
 		}
 	}
 	return endings
+}
+
+func awaitedPath(runDir string) string { return filepath.Join(runDir, "awaited") }
+
+// SetAwaited names the GPUs on which a job that holds them whole needs a grant before its first step.
+// Nothing else would make the plugin ask about such a job.
+func SetAwaited(runDir string, gpus []int) error { return writeJSON(awaitedPath(runDir), gpus) }
+
+// PrologMustWait tells whether a job is on one of those GPUs, given the prolog's SLURM_JOB_GPUS.
+// It is also true if the agent has not said which they are.
+func PrologMustWait(runDir, jobGPUs string) bool {
+	var awaited []int
+	if text, err := os.ReadFile(awaitedPath(runDir)); err != nil || json.Unmarshal(text, &awaited) != nil {
+		return true
+	}
+	return len(awaited) > 0 && slices.ContainsFunc(strings.Split(jobGPUs, ","), func(word string) bool {
+		gpu, err := strconv.Atoi(word)
+		return err != nil || slices.Contains(awaited, gpu)
+	})
 }
