@@ -1,11 +1,15 @@
 // Package gpu is the only code that calls NVML. It knows GPUs by UUID, since NVML's index, the
 // device file's number and Slurm's index need not agree, and it reports what it cannot read as nil.
+//
+// Every call has a deadline, after which it gives ErrHung, and holds up no other GPU.
 package gpu
 
 import (
 	"errors"
 	"fmt"
 	"math/bits"
+	"sync"
+	"sync/atomic"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"k8s.io/utils/cpuset"
@@ -21,6 +25,7 @@ type Driver struct {
 	Unreadable []error
 
 	lib     nvml.Interface
+	session *lane
 	devices []*Device
 }
 
@@ -30,26 +35,36 @@ type Device struct {
 	Name  string
 	Index int  // NVML's
 	Minor int  // N of /dev/nvidiaN
-	MIG   bool // in MIG mode
+	MIG   bool // in MIG mode when the driver was opened; InMIGMode follows later changes
 
 	MemoryBytes   uint64
 	ReservedBytes uint64 // kept by the driver; no process can allocate it
 	NearCPUs      cpuset.CPUSet
 	LimitWatts    int // 0 if unknown
 
-	handle        nvml.Device
-	lib           nvml.Interface
-	lastUseSample uint64 // timestamp of the newest per-process sample read
+	handle   nvml.Device
+	lib      nvml.Interface
+	lanes    lanes
+	migMode  atomic.Bool
+	measured sync.Map // from the UUID of a MIG instance to its *InstanceSampler
+
+	// Only the call in the read lane uses these.
+	lastUseSample uint64 // the timestamp of the newest per-process sample read
+	occupied      bool   // The last reading showed a process or an instance.
 }
 
 // Open loads NVML from libraryPath, or from the loader's path if that is empty.
 func Open(libraryPath string) (*Driver, error) {
-	lib := nvml.New(nvml.WithLibraryPath(libraryPath))
-	if err := check("start NVML (is NVIDIA's driver installed and loaded?)", lib.Init()); err != nil {
+	return open(libraryPath, usualDeadlines)
+}
+
+func open(libraryPath string, limits deadlines) (*Driver, error) {
+	const starting = "start NVML (is NVIDIA's driver installed and loaded?)"
+	driver := &Driver{lib: nvml.New(nvml.WithLibraryPath(libraryPath)), session: newLane(limits.session)}
+	if err := do(driver.session, starting, func() error { return check(starting, driver.lib.Init()) }); err != nil {
 		return nil, err
 	}
-	driver := &Driver{lib: lib}
-	if err := driver.discover(); err != nil {
+	if err := driver.discover(limits); err != nil {
 		return nil, errors.Join(err, driver.Close())
 	}
 	return driver, nil
@@ -59,16 +74,25 @@ func Open(libraryPath string) (*Driver, error) {
 func (d *Driver) Devices() []*Device { return d.devices }
 
 // Close ends the session.
-func (d *Driver) Close() error { return check("stop NVML", d.lib.Shutdown()) }
+func (d *Driver) Close() error {
+	return do(d.session, "stop NVML", func() error { return check("stop NVML", d.lib.Shutdown()) })
+}
 
-func (d *Driver) discover() error {
-	d.Version, _ = d.lib.SystemGetDriverVersion()
-	count, ret := d.lib.DeviceGetCount()
-	if err := check("count GPUs", ret); err != nil {
+func (d *Driver) discover(limits deadlines) error {
+	// A version that cannot be read is left empty.
+	d.Version, _ = ask(newLane(limits.inspect), "read the driver's version", func() (string, error) {
+		version, ret := d.lib.SystemGetDriverVersion()
+		return version, check("read the driver's version", ret)
+	})
+	count, err := ask(d.session, "count GPUs", func() (int, error) {
+		count, ret := d.lib.DeviceGetCount()
+		return count, check("count GPUs", ret)
+	})
+	if err != nil {
 		return err
 	}
 	for index := range count {
-		device, err := d.describe(index)
+		device, err := ask(newLane(limits.change), "open", func() (*Device, error) { return d.describe(index, limits) })
 		if err != nil {
 			d.Unreadable = append(d.Unreadable, fmt.Errorf("GPU at NVML index %d: %w", index, err))
 			continue
@@ -78,8 +102,8 @@ func (d *Driver) discover() error {
 	return nil
 }
 
-func (d *Driver) describe(index int) (*Device, error) {
-	device := &Device{Index: index, lib: d.lib}
+func (d *Driver) describe(index int, limits deadlines) (*Device, error) {
+	device := &Device{Index: index, lib: d.lib, lanes: newLanes(limits)}
 	var ret nvml.Return
 	if device.handle, ret = d.lib.DeviceGetHandleByIndex(index); ret != nvml.SUCCESS {
 		return nil, check("open", ret)
@@ -91,13 +115,27 @@ func (d *Driver) describe(index int) (*Device, error) {
 		return nil, check("read device number", ret)
 	}
 	device.Name, _ = device.handle.GetName()
-	mode, _, ret := device.handle.GetMigMode()
-	device.MIG = ret == nvml.SUCCESS && mode == nvml.DEVICE_MIG_ENABLE
+	device.MIG = device.readMIGMode()
 	if milliwatts, ret := device.handle.GetEnforcedPowerLimit(); ret == nvml.SUCCESS {
 		device.LimitWatts = int(milliwatts / 1000)
 	}
 	device.NearCPUs = device.readAffinity()
 	return device, device.readCapacity()
+}
+
+// InMIGMode tells whether the GPU was in MIG mode when the driver was last asked, by Read or RefreshMIGMode.
+func (d *Device) InMIGMode() bool { return d.migMode.Load() }
+
+// RefreshMIGMode asks the driver for the mode now. If it cannot say, the last known mode stands.
+func (d *Device) RefreshMIGMode() {
+	_, _ = ask(d.lanes.mode, "read the MIG mode", func() (bool, error) { return d.readMIGMode(), nil })
+}
+
+func (d *Device) readMIGMode() bool {
+	if mode, _, ret := d.handle.GetMigMode(); ret == nvml.SUCCESS {
+		d.migMode.Store(mode == nvml.DEVICE_MIG_ENABLE)
+	}
+	return d.migMode.Load()
 }
 
 func (d *Device) readCapacity() error {

@@ -23,6 +23,10 @@ type migProfile struct {
 
 // MIGProfiles lists the kinds of instance that the GPU can hold.
 func (d *Device) MIGProfiles() ([]mig.Profile, error) {
+	return ask(d.lanes.inspect, "read the MIG profiles", d.describeProfiles)
+}
+
+func (d *Device) describeProfiles() ([]mig.Profile, error) {
 	known, err := d.migProfiles()
 	if err != nil {
 		return nil, err
@@ -88,6 +92,10 @@ func (d *Device) profileName(p migProfile) string {
 
 // Partitions lists the GPU instances that exist, whoever made them.
 func (d *Device) Partitions() ([]mig.Partition, error) {
+	return ask(d.lanes.inspect, "list GPU instances", d.partitions)
+}
+
+func (d *Device) partitions() ([]mig.Partition, error) {
 	profiles, err := d.migProfiles()
 	if err != nil {
 		return nil, err
@@ -121,8 +129,15 @@ func (d *Device) Partitions() ([]mig.Partition, error) {
 	return partitions, nil
 }
 
-// CreateGPUInstance makes a GPU instance at a given memory slice and returns its id.
-func (d *Device) CreateGPUInstance(profileID, start int) (int, error) {
+// CreateGPUInstance makes a GPU instance at a given memory slice and returns its id. One that the
+// driver makes after the deadline is removed again, since nobody would know whose it is.
+func (d *Device) CreateGPUInstance(profileID, firstSlice int) (int, error) {
+	create := func() (int, error) { return d.createGPUInstance(profileID, firstSlice) }
+	undo := func(id int) { _ = d.destroyPartition(id) } // If it stays, it shows as foreign.
+	return start(d.lanes.change, create, undo).result("create the GPU instance")
+}
+
+func (d *Device) createGPUInstance(profileID, firstSlice int) (int, error) {
 	profiles, err := d.migProfiles()
 	if err != nil {
 		return 0, err
@@ -136,12 +151,12 @@ func (d *Device) CreateGPUInstance(profileID, start int) (int, error) {
 			return 0, err
 		}
 		for _, placement := range placements {
-			if int(placement.Start) == start {
+			if int(placement.Start) == firstSlice {
 				return d.createAt(p.info, placement)
 			}
 		}
 	}
-	return 0, fmt.Errorf("the GPU has no MIG profile %d that starts at slice %d", profileID, start)
+	return 0, fmt.Errorf("the GPU has no MIG profile %d that starts at slice %d", profileID, firstSlice)
 }
 
 func (d *Device) createAt(profile nvml.GpuInstanceProfileInfo, placement nvml.GpuInstancePlacement) (int, error) {
@@ -154,7 +169,7 @@ func (d *Device) createAt(profile nvml.GpuInstanceProfileInfo, placement nvml.Gp
 	}
 	info, ret := instance.GetInfo()
 	if err := check("read the new GPU instance", ret); err != nil {
-		_ = instance.Destroy() // without its id, nobody else could
+		_ = instance.Destroy() // Without its id, nobody else could remove it.
 		return 0, err
 	}
 	return int(info.Id), nil
@@ -162,9 +177,16 @@ func (d *Device) createAt(profile nvml.GpuInstanceProfileInfo, placement nvml.Gp
 
 // CreateComputeInstance gives all of a GPU instance to one compute instance.
 func (d *Device) CreateComputeInstance(gpuInstance int) (int, string, error) {
+	device, err := ask(d.lanes.change, "create the compute instance", func() (migDevice, error) {
+		return d.createComputeInstance(gpuInstance)
+	})
+	return device.computeInstance, device.uuid, err
+}
+
+func (d *Device) createComputeInstance(gpuInstance int) (migDevice, error) {
 	instance, profiles, err := d.openGPUInstance(gpuInstance)
 	if err != nil {
-		return 0, "", err
+		return migDevice{}, err
 	}
 	var largest nvml.ComputeInstanceProfileInfo
 	for _, profile := range profiles {
@@ -173,24 +195,28 @@ func (d *Device) CreateComputeInstance(gpuInstance int) (int, string, error) {
 		}
 	}
 	if largest.MultiprocessorCount == 0 {
-		return 0, "", fmt.Errorf("GPU instance %d offers no compute profile", gpuInstance)
+		return migDevice{}, fmt.Errorf("GPU instance %d offers no compute profile", gpuInstance)
 	}
 	if _, ret := instance.CreateComputeInstance(&largest); ret != nvml.SUCCESS {
-		return 0, "", check("create the compute instance", ret)
+		return migDevice{}, check("create the compute instance", ret)
 	}
 	devices, err := d.migDevices()
 	if err != nil {
-		return 0, "", err
+		return migDevice{}, err
 	}
 	device := deviceIn(devices, gpuInstance)
 	if device.uuid == "" {
-		return 0, "", fmt.Errorf("the driver lists no MIG device in GPU instance %d", gpuInstance)
+		return migDevice{}, fmt.Errorf("the driver lists no MIG device in GPU instance %d", gpuInstance)
 	}
-	return device.computeInstance, device.uuid, nil
+	return device, nil
 }
 
 // DestroyPartition removes a GPU instance and the compute instances in it.
 func (d *Device) DestroyPartition(gpuInstance int) error {
+	return do(d.lanes.change, "destroy the GPU instance", func() error { return d.destroyPartition(gpuInstance) })
+}
+
+func (d *Device) destroyPartition(gpuInstance int) error {
 	instance, profiles, err := d.openGPUInstance(gpuInstance)
 	if err != nil {
 		return err

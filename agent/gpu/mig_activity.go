@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"sync"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -21,17 +22,57 @@ type InstanceActivity struct {
 	SMActive float64 // mean share of SMs at work
 }
 
-// InstanceSampler measures one GPU instance through NVML's performance monitoring (GPM). It
-// takes one caller at a time. Close it before the instance is removed.
+// InstanceSampler measures one GPU instance through NVML's performance monitoring (GPM).
+// Close it before the instance is removed.
 type InstanceSampler struct {
-	device         *Device
-	gpuInstance    int
+	device      *Device
+	gpuInstance int
+
+	mu             sync.Mutex // is held across calls to the driver, so it is taken only within a lane
 	previous, next nvml.GpmSample
 	previousAt     time.Time
 }
 
 // NewInstanceSampler starts measuring. Where that is unsupported it returns ErrNoInstanceMetrics.
 func (d *Device) NewInstanceSampler(gpuInstance int) (*InstanceSampler, error) {
+	create := func() (*InstanceSampler, error) { return d.newInstanceSampler(gpuInstance) }
+	return start(d.lanes.samplers, create, (*InstanceSampler).free).result("start measuring an instance")
+}
+
+// MeasureInstance adds an instance's activity to the GPU's readings, until ForgetInstance. Its
+// errors are those of NewInstanceSampler.
+func (d *Device) MeasureInstance(uuid string, gpuInstance int) error {
+	if _, measured := d.measured.Load(uuid); measured {
+		return nil
+	}
+	sampler, err := d.NewInstanceSampler(gpuInstance)
+	if err == nil {
+		d.measured.Store(uuid, sampler)
+	}
+	return err
+}
+
+// ForgetInstance must come before the instance's removal, which our own handle could prevent.
+func (d *Device) ForgetInstance(uuid string) {
+	if sampler, measured := d.measured.LoadAndDelete(uuid); measured {
+		sampler.(*InstanceSampler).Close()
+	}
+}
+
+func (d *Device) instanceBusy() map[string]float64 {
+	var busy map[string]float64
+	for uuid, sampler := range d.measured.Range {
+		if activity, err := sampler.(*InstanceSampler).sample(); err == nil && activity != nil {
+			if busy == nil {
+				busy = map[string]float64{}
+			}
+			busy[uuid.(string)] = activity.Busy
+		}
+	}
+	return busy
+}
+
+func (d *Device) newInstanceSampler(gpuInstance int) (*InstanceSampler, error) {
 	if !d.has("nvmlGpmQueryDeviceSupport") || !d.has("nvmlGpmMigSampleGet") {
 		return nil, ErrNoInstanceMetrics
 	}
@@ -46,13 +87,13 @@ func (d *Device) NewInstanceSampler(gpuInstance int) (*InstanceSampler, error) {
 	for _, slot := range []*nvml.GpmSample{&s.previous, &s.next} {
 		sample, ret := d.lib.GpmSampleAlloc()
 		if err := check("allocate a GPM sample", ret); err != nil {
-			s.Close()
+			s.free()
 			return nil, err
 		}
 		*slot = sample
 	}
 	if err := s.advance(); err != nil {
-		s.Close()
+		s.free()
 		return nil, err
 	}
 	return s, nil
@@ -60,7 +101,13 @@ func (d *Device) NewInstanceSampler(gpuInstance int) (*InstanceSampler, error) {
 
 // Sample gives the activity since the last sample, or nil if that is too recent to tell.
 func (s *InstanceSampler) Sample() (*InstanceActivity, error) {
-	if time.Since(s.previousAt) <= minActivityInterval {
+	return ask(s.device.lanes.samplers, "measure an instance", s.sample)
+}
+
+func (s *InstanceSampler) sample() (*InstanceActivity, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if closed := s.next == nil; closed || time.Since(s.previousAt) <= minActivityInterval {
 		return nil, nil
 	}
 	if err := s.advance(); err != nil {
@@ -98,6 +145,16 @@ func (s *InstanceSampler) advance() error {
 
 // Close frees the driver's buffers. The sampler cannot be used afterwards.
 func (s *InstanceSampler) Close() {
+	// Behind a call that hangs, the two small buffers are given up.
+	_ = do(s.device.lanes.samplers, "stop measuring an instance", func() error {
+		s.free()
+		return nil
+	})
+}
+
+func (s *InstanceSampler) free() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	for _, sample := range []nvml.GpmSample{s.previous, s.next} {
 		if sample != nil {
 			_ = sample.Free()

@@ -55,6 +55,12 @@ func deviceIn(devices []migDevice, gpuInstance int) migDevice {
 
 // InstanceProcesses gives the bytes of GPU memory that each process holds on a MIG instance.
 func (d *Device) InstanceProcesses(instanceUUID string) (map[int]uint64, error) {
+	return ask(d.lanes.inspect, "list the processes on "+instanceUUID, func() (map[int]uint64, error) {
+		return d.instanceProcesses(instanceUUID)
+	})
+}
+
+func (d *Device) instanceProcesses(instanceUUID string) (map[int]uint64, error) {
 	devices, err := d.migDevices()
 	if err != nil {
 		return nil, err

@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"errors"
+	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 )
@@ -11,7 +12,8 @@ const notAvailable = ^uint64(0)
 
 // Reading is a GPU's state at one moment.
 type Reading struct {
-	Lost bool // it has fallen off the bus
+	Lost bool // It has fallen off the bus.
+	Hung bool // The driver did not answer in time, so all else is unknown.
 
 	Busy       *float64 // fraction of the time that any kernel ran
 	MemoryUsed *float64
@@ -22,10 +24,31 @@ type Reading struct {
 	ProcessBusy map[int]float64 // by pid, since the last reading; nil if unknown. MPS clients are missing.
 
 	InstanceMemory map[string]map[int]uint64 // by MIG UUID, then pid; nil if unknown
+	InstanceBusy   map[string]float64        // by MIG UUID, for those given to MeasureInstance; missing if unknown
 }
 
-// Read takes a reading. Only one goroutine may call it for a device.
-func (d *Device) Read() Reading {
+// Read takes a reading.
+func (d *Device) Read() Reading { return d.StartRead().Reading() }
+
+// PendingRead is a reading that is being taken.
+type PendingRead struct{ call *call[Reading] }
+
+// StartRead begins a reading, for a caller that has other GPUs to attend to.
+func (d *Device) StartRead() PendingRead {
+	return PendingRead{start(d.lanes.read, func() (Reading, error) { return d.read(), nil }, nil)}
+}
+
+// Ready waits for up to patience, and tells whether Reading would now return at once.
+func (p PendingRead) Ready(patience time.Duration) bool { return p.call.ready(patience) }
+
+// Reading waits for the reading until its deadline. It may be called once.
+func (p PendingRead) Reading() Reading {
+	reading, err := p.call.result("read the GPU")
+	reading.Hung = err != nil
+	return reading
+}
+
+func (d *Device) read() Reading {
 	var r Reading
 	if milliwatts, ret := d.handle.GetPowerUsage(); ret == nvml.SUCCESS {
 		r.Watts = new(float64(milliwatts) / 1000)
@@ -38,20 +61,31 @@ func (d *Device) Read() Reading {
 	if ret == nvml.SUCCESS {
 		r.MemoryUsed = new(float64(memory.Used - min(memory.Used, d.ReservedBytes)))
 	}
-	if d.MIG {
-		r.InstanceMemory = d.instanceMemory()
+	if !d.occupied { // The driver changes the mode only of a GPU that nothing uses.
+		d.readMIGMode()
+	}
+	if d.InMIGMode() {
+		r.InstanceMemory, r.InstanceBusy = d.instanceMemory(), d.instanceBusy()
+		d.occupied = len(r.InstanceMemory) > 0
 		return r
 	}
 	if rates, ret := d.handle.GetUtilizationRates(); ret == nvml.SUCCESS {
 		r.Busy = new(float64(rates.Gpu) / 100)
 	}
-	r.Memory, r.ProcessBusy = d.ProcessMemory(), d.processBusy()
+	r.Memory, r.ProcessBusy = d.processMemory(), d.processBusy()
+	d.occupied = len(r.Memory) > 0
 	return r
 }
 
-// ProcessMemory returns the GPU memory of each process, or nil if that is unknown. Drivers differ
-// in which of their two lists holds MPS clients, so both are read.
+// ProcessMemory returns the GPU memory of each process, those that only draw included, or nil if that is unknown.
 func (d *Device) ProcessMemory() map[int]uint64 {
+	memory, _ := ask(d.lanes.query, "list processes", func() (map[int]uint64, error) { return d.processMemory(), nil })
+	return memory
+}
+
+// processMemory reads three lists. Drivers differ in which of the first two holds MPS clients, and a
+// process that is in several shows its whole memory in each.
+func (d *Device) processMemory() map[int]uint64 {
 	processes, ret := d.handle.GetComputeRunningProcesses()
 	if ret != nvml.SUCCESS {
 		return nil
@@ -65,10 +99,17 @@ func (d *Device) ProcessMemory() map[int]uint64 {
 		}
 		memory[int(process.Pid)] = max(memory[int(process.Pid)], process.UsedGpuMemory)
 	}
+	drawing, _ := d.handle.GetGraphicsRunningProcesses()
+	for _, process := range drawing {
+		// A display server of unknown size must not hide the memory of every job.
+		if process.UsedGpuMemory != notAvailable {
+			memory[int(process.Pid)] = max(memory[int(process.Pid)], process.UsedGpuMemory)
+		}
+	}
 	return memory
 }
 
-// ProcessLists gives the pids in each of NVML's two lists. One that cannot be read is empty.
+// ProcessLists gives the pids in NVML's two lists of CUDA processes. One that cannot be read is empty.
 func (d *Device) ProcessLists() (compute, underMPS []int) {
 	pids := func(processes []nvml.ProcessInfo, _ nvml.Return) (list []int) {
 		for _, process := range processes {
@@ -76,7 +117,10 @@ func (d *Device) ProcessLists() (compute, underMPS []int) {
 		}
 		return list
 	}
-	return pids(d.handle.GetComputeRunningProcesses()), pids(d.handle.GetMPSComputeRunningProcesses())
+	lists, _ := ask(d.lanes.query, "list processes", func() ([2][]int, error) {
+		return [2][]int{pids(d.handle.GetComputeRunningProcesses()), pids(d.handle.GetMPSComputeRunningProcesses())}, nil
+	})
+	return lists[0], lists[1]
 }
 
 func (d *Device) processBusy() map[int]float64 {
@@ -97,19 +141,25 @@ func (d *Device) processBusy() map[int]float64 {
 
 // Exclusive tells whether the GPU's compute mode admits only one context at a time.
 func (d *Device) Exclusive() bool {
-	mode, ret := d.handle.GetComputeMode()
-	return ret == nvml.SUCCESS && mode != nvml.COMPUTEMODE_DEFAULT
+	exclusive, _ := ask(d.lanes.query, "read the compute mode", func() (bool, error) {
+		mode, ret := d.handle.GetComputeMode()
+		return ret == nvml.SUCCESS && mode != nvml.COMPUTEMODE_DEFAULT, nil
+	})
+	return exclusive
 }
 
 // LimitCgroup has the driver cap the GPU memory of a cgroup, which it can from R615 on cgroup v2.
 // It returns errors.ErrUnsupported elsewhere. The limit goes when the cgroup does.
 func (d *Device) LimitCgroup(dir string, bytes uint64) error {
-	if !d.has("nvmlDeviceSetMemoryLimits_v1") {
-		return errors.ErrUnsupported
-	}
-	ret := d.handle.SetMemoryLimits_v1(dir, 0, min(bytes, d.MemoryBytes))
-	if ret == nvml.ERROR_NOT_SUPPORTED {
-		return errors.ErrUnsupported
-	}
-	return check("limit the GPU memory of "+dir, ret)
+	operation := "limit the GPU memory of " + dir
+	return do(d.lanes.limit, operation, func() error {
+		if !d.has("nvmlDeviceSetMemoryLimits_v1") {
+			return errors.ErrUnsupported
+		}
+		ret := d.handle.SetMemoryLimits_v1(dir, 0, min(bytes, d.MemoryBytes))
+		if ret == nvml.ERROR_NOT_SUPPORTED {
+			return errors.ErrUnsupported
+		}
+		return check(operation, ret)
+	})
 }
