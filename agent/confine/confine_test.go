@@ -39,7 +39,7 @@ func TestEachJobOpensOnlyItsOwnInstance(t *testing.T) {
 }
 
 func TestTheAdminCanDenyTheMonitorCapability(t *testing.T) {
-	eachVersion(t, func(t *testing.T, n *node) {
+	eachVersion(t, func(_ *testing.T, n *node) {
 		n.config.DenyMonitor = true
 		n.startAgent(first)
 		n.startStep(1, 0).attach().wantOnly(first)
