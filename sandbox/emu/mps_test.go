@@ -97,7 +97,7 @@ func TestMPSClientsOverlapAtTheirPercentage(t *testing.T) {
 	r.wantShares(map[*load]float64{a: 0.25, b: 0.5})
 	c := d.with("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=50").hog()
 	r.wantShares(map[*load]float64{a: 0.2, b: 0.4, c: 0.4})
-	const half = 2000.0 / 2025 / 2
+	half := 2000 / (2000 + float64(r.SwitchCost().Microseconds())) / 2
 	r.wantShares(map[*load]float64{r.hog(): half, b: 0.4 * half})
 }
 
@@ -117,7 +117,7 @@ func TestMPSLimitsOnlyGoDownAndHoldForEachProcess(t *testing.T) {
 	equal(t, d.with("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=9G", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=90").first("info"),
 		result{Devices: 1, SMs: 54, MPS: 1, UUID: uuid, FreeBytes: 4096*mib - contextBytes})
 	equal(t, limited.outcome("alloc=1G"), "CUDA_ERROR_OUT_OF_MEMORY")
-	equal(t, d.with("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT="+uuid+"=512MB").first("fill=2M").Bytes, 512*mib-contextBytes)
+	equal(t, d.with("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT="+uuid+"=1536MB").first("fill=2M").Bytes, 1536*mib-contextBytes)
 	equal(t, d.with("CUDA_VISIBLE_DEVICES=1").outcome("info"), "CUDA_ERROR_NO_DEVICE")
 
 	server := d.ask("get_server_list")

@@ -93,7 +93,7 @@ func TestOnlyTheNewestDriverLimitsACgroup(t *testing.T) {
 	})
 	r := newRig(t, emu.Spec{Driver: "615"})
 	_, gpu := r.nvml(0)
-	equal(t, gpu.SetMemoryLimits_v1(cgroup, 0, 2048*mib), nvml.SUCCESS)
+	equal(t, gpu.SetMemoryLimits_v1(cgroup, 0, 3072*mib), nvml.SUCCESS)
 	check(t, os.Mkdir(filepath.Join(cgroup, "step"), 0o755))
 	check(t, os.WriteFile(filepath.Join(cgroup, "cgroup.procs"), nil, 0o644))
 	inside := func(arguments string) *load {
@@ -101,9 +101,9 @@ func TestOnlyTheNewestDriverLimitsACgroup(t *testing.T) {
 		return r.start(r.command("sh", "-c", script, emutest.Product(t, "gpuload"), cgroup))
 	}
 	inside("alloc=1G idle=1h").next()
-	equal(t, inside("fill=2M").next().Bytes, 1024*mib-2*contextBytes)
+	equal(t, inside("fill=2M").next().Bytes, 2048*mib-2*contextBytes)
 	equal(t, r.outcome("alloc=4G"), "success")
-	equal(t, ok(gpu.GetMemoryLimits_v1(cgroup)).HardLimit, 2048*mib)
+	equal(t, ok(gpu.GetMemoryLimits_v1(cgroup)).HardLimit, 3072*mib)
 }
 
 func TestALostGPUFailsItsCallsAndItsJobs(t *testing.T) {
