@@ -25,7 +25,7 @@ func TestDriverAPIAsNVIDIAsHeaderDeclaresIt(t *testing.T) {
 	contract := compileContract(t)
 	for _, name := range strings.Fields("events streams queue graphs capture copies memory pools vmm spans forks lookups") {
 		t.Run(name, func(t *testing.T) {
-			r := newRig(t, emu.Spec{})
+			r := newRig(t, emu.Spec{}).with("CONTEXT_MIB=" + strconv.Itoa(contextBytes/mib))
 			if name == "lookups" {
 				r = r.with("LD_PRELOAD=" + compile(t, "interposer", "-shared", "-fPIC"))
 			}

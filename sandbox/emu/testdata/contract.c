@@ -230,7 +230,7 @@ static void memory(void)
 	OK(cuCtxCreate(&second, NULL, 0, 0));
 	OK(cuMemAlloc(&buffer, 1024 * MIB));
 	OK(cuArrayCreate(&array, &(CUDA_ARRAY_DESCRIPTOR){1024, 1024, CU_AD_FORMAT_FLOAT, 4}));
-	EQUAL(before - free_mib(), 300 + 1024 + 16);
+	EQUAL(before - free_mib(), atoi(getenv("CONTEXT_MIB")) + 1024 + 16);
 	OK(cuCtxDestroy(second));
 	EQUAL(free_mib(), before);
 }
