@@ -15,8 +15,8 @@ import (
 
 // The defaults of Settings. docs/emulator.md says where each comes from.
 const (
-	DefaultSwitchCost   = 25 * time.Microsecond
-	DefaultContextBytes = 300 << 20
+	DefaultSwitchCost   = 220 * time.Microsecond
+	DefaultContextBytes = 500 << 20
 )
 
 // Toggle is a setting that is on or off. Its zero value stands for the default.
