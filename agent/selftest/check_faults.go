@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"path/filepath"
 	"slices"
 	"syscall"
 	"time"
@@ -106,6 +107,7 @@ func checkSharedFault(t *trial) error {
 		named = slices.Contains(fault.Clients, culprit)
 		return logged
 	})
+	t.keepLog(filepath.Join(daemon.Dir, "log", "server.log"))
 	_, _ = t.tell(daemon, "get_server_status %d", server) // for the record
 	t.see("the neighbour was harmed: %t", t.survives(neighbour) != nil)
 	if !named {

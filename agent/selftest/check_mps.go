@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 
 	"cotenant/agent/mps"
 	"cotenant/agent/share"
@@ -32,6 +31,8 @@ var mpsChecks = []check{
 		"Two clients with half the threads each run side by side, at 85% of their speed alone or better."},
 	{"mps.multi-user", mpsControl | soleUse, checkMultiUser,
 		"Where the driver has a multi-user server, another user can be its client but cannot change its limits."},
+	{"mps.private-shm", mpsControl | soleUse, checkPrivateShm,
+		"Nothing. A client with a /dev/shm of its own, as job_container/tmpfs gives it, may not reach the server."},
 	{"mps.partitions", mpsControl | soleUse, checkPartitions,
 		"Nothing yet. Static SM partitions would be of use if one can be added while clients run."},
 	{"mps.namespaces", mpsControl | soleUse, checkNamespaces,
@@ -260,7 +261,7 @@ func checkMultiUser(t *trial) error {
 
 // runAsStranger uses a copy of gpuload, since the products may be in root's home.
 func (t *trial) runAsStranger(daemon *mps.Daemon, env environment) error {
-	argv, user := t.gpuload("busy=1ms", "info"), &syscall.Credential{Uid: nobody, Gid: nobody}
+	argv := t.gpuload("busy=1ms", "info")
 	program, err := os.ReadFile(argv[0])
 	argv[0] = filepath.Join(daemon.Dir, gpuloadFile)
 	if err == nil {
@@ -271,7 +272,7 @@ func (t *trial) runAsStranger(daemon *mps.Daemon, env environment) error {
 		return err
 	}
 	t.atEnd(func() { _ = os.Chmod(t.dir, 0o700) })
-	p, err := t.startAs(user, env, argv)
+	p, err := t.startAs(asStranger, env, argv)
 	if err != nil {
 		return skipped(fmt.Sprintf("another user cannot run a program in TMPDIR: %v", err))
 	}
@@ -284,6 +285,33 @@ func (t *trial) runAsStranger(daemon *mps.Daemon, env environment) error {
 		return fmt.Errorf("another user's process has %d SMs and not a client's %d, so it went around the server", info.SMs, own.SMs)
 	}
 	return errors.Join(err, p.wait())
+}
+
+func checkPrivateShm(t *trial) error {
+	private := []string{"unshare", "--mount", "sh", "-c", `mount -t tmpfs tmpfs /dev/shm && exec "$@"`, "sh"}
+	if err := t.run(nil, append(private, "true")); err != nil {
+		return skipped(fmt.Sprintf("no private /dev/shm can be made, which needs root: %v", err))
+	}
+	_, env, err := t.serve()
+	if err != nil {
+		return err
+	}
+	ordinary, err := t.ask("info", env, t.gpuload("info"))
+	if err != nil {
+		return err
+	}
+	client, err := t.start(env, append(private, t.gpuload("busy=1ms", "info")...))
+	if err != nil {
+		return err
+	}
+	if !t.eventually(client.hasEnded) {
+		t.observe("the client hangs")
+	} else if info, err := client.await("info"); err != nil {
+		t.observe(fmt.Sprintf("the client fails: %v", err))
+	} else {
+		t.observe(fmt.Sprintf("the client runs, and is under the server's limits: %t", info.SMs == ordinary.SMs))
+	}
+	return nil
 }
 
 // partitionID finds the id in both known forms of the reply to sm_partition add.

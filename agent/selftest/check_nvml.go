@@ -3,6 +3,9 @@ package selftest
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
+	"syscall"
 
 	"cotenant/agent/gpu"
 	"cotenant/agent/share"
@@ -18,10 +21,16 @@ var nvmlChecks = []check{
 		"NVML shows a loaded GPU as busy and gives its memory in use. Power and energy may be unknown."},
 	{"nvml.processes", 0, checkProcesses,
 		"NVML lists a process by its pid, with its memory, until it ends. The watchdog depends on that."},
+	{"nvml.two-processes", twoContexts, checkTwoProcesses,
+		"NVML lists a second process rightly too, which early 535 drivers do not."},
+	{"nvml.pid-namespace", 0, checkPIDNamespace,
+		"NVML lists a process in a PID namespace of its own by the pid that it has outside."},
 	{"memory.context", 0, checkContext,
 		"A CUDA context fits in memory.context_reserve."},
 	{"memory.capacity", soleUse, checkCapacity,
 		"A job with all of a GPU's shards can allocate the whole limit that it is given."},
+	{"memory.rounding", soleUse, measured("rounding", "the cap counts sizes as the driver rounds them, and the agent measures the rest"),
+		"Nothing. The driver rounds sizes up, and takes memory of its own for threads' stacks."},
 }
 
 func checkIdentity(t *trial) error {
@@ -75,6 +84,38 @@ func checkProcesses(t *trial) error {
 	}
 	if !t.eventually(func() bool { return t.gpu.ProcessMemory()[p.pid()] == 0 }) {
 		return errors.New("NVML still lists a process that has ended")
+	}
+	return nil
+}
+
+func checkTwoProcesses(t *trial) error {
+	const apart = 2 * share.GiB
+	small, _, err := t.startUntil("alloc", nil, t.gpuload(fmt.Sprint("alloc=", busyBytes), "wait="+untilStopped))
+	if err != nil {
+		return err
+	}
+	large, _, err := t.startUntil("alloc", nil, t.gpuload(fmt.Sprint("alloc=", busyBytes+apart), "wait="+untilStopped))
+	if err != nil {
+		return err
+	}
+	memory := t.gpu.ProcessMemory()
+	first, second := memory[small.pid()], memory[large.pid()]
+	if first < busyBytes || second < first+apart-busyBytes || second > first+apart+busyBytes {
+		return fmt.Errorf("NVML gives %d and %d MiB for two processes that are 2048 apart", first/share.MiB, second/share.MiB)
+	}
+	return nil
+}
+
+func checkPIDNamespace(t *trial) error {
+	p, err := t.startAs(syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID}, nil, t.gpuload("alloc=256M", "wait="+untilStopped))
+	if err != nil {
+		return skipped(fmt.Sprintf("no PID namespace can be made, which needs root: %v", err))
+	}
+	if _, err := p.await("alloc"); err != nil {
+		return err
+	}
+	if memory := t.gpu.ProcessMemory(); memory[p.pid()] < busyBytes {
+		return fmt.Errorf("NVML lists %v, but not pid %d: the watchdog is blind to such containers", slices.Sorted(maps.Keys(memory)), p.pid())
 	}
 	return nil
 }

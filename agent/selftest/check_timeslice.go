@@ -20,6 +20,10 @@ var timesliceChecks = []check{
 		"Busy contexts take turns of about 2 ms, and a switch costs about 25 µs."},
 	{"timeslice.shares", twoContexts, func(t *trial) error { return t.shares(t.bursts(2, 10*time.Millisecond, 0), t.saturating()) },
 		"Two busy jobs with 25% and 75% run at that part of their speed alone, within 5 points."},
+	{"timeslice.copies", twoContexts, func(t *trial) error {
+		return t.shares(append(t.bursts(5, 10*time.Millisecond, 0), "copy"), t.saturating())
+	},
+		"So they do when the smaller one ends each step in a copy to pageable memory."},
 	{"timeslice.limit", 0, checkLimit,
 		"A lone job with a 25% share runs at full speed, or at half with a limit of 50%, within 5 points."},
 }

@@ -39,6 +39,11 @@ type line struct {
 	Kernels       uint64  `json:"kernels"`
 	KernelSeconds float64 `json:"kernel_s"`
 	Job           int64   `json:"job"`
+	Result        int     `json:"result"`
+	State         int     `json:"state"`
+	Name          string  `json:"name"`
+	Value         float64 `json:"value"`
+	Unit          string  `json:"unit"`
 }
 
 // environment is what a process gets beyond the basics.
@@ -81,10 +86,10 @@ func (t *trial) environ(extra environment) []string {
 }
 
 func (t *trial) start(env environment, argv []string) (*process, error) {
-	return t.startAs(nil, env, argv)
+	return t.startAs(syscall.SysProcAttr{}, env, argv)
 }
 
-func (t *trial) startAs(user *syscall.Credential, env environment, argv []string) (*process, error) {
+func (t *trial) startAs(attributes syscall.SysProcAttr, env environment, argv []string) (*process, error) {
 	dir, err := t.tempDir()
 	if err = errors.Join(err, t.ctx.Err()); err != nil {
 		return nil, err
@@ -96,7 +101,11 @@ func (t *trial) startAs(user *syscall.Credential, env environment, argv []string
 	}
 	p.command.Env = t.environ(env)
 	// In a group of its own, an MPS client is not killed in mid-kernel by Ctrl-C.
-	p.command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL, Credential: user}
+	attributes.Setpgid = true
+	if attributes.Cloneflags&syscall.CLONE_NEWPID == 0 { // there, Go would take the unseen parent for a dead one
+		attributes.Pdeathsig = syscall.SIGKILL
+	}
+	p.command.SysProcAttr = &attributes
 	if p.input, err = p.command.StdinPipe(); err != nil {
 		return nil, err
 	}
@@ -137,6 +146,8 @@ func (p *process) follow(output io.Reader) {
 			if !strings.HasPrefix(scanner.Text(), "srun:") || len(p.words) == 1 {
 				lastWords = scanner.Text()
 			}
+		} else if result.Phase == "figure" {
+			p.trial.figure(result.Name, result.Value, result.Unit)
 		} else if result.Job != 0 {
 			p.job.Store(result.Job)
 		} else if len(p.lines) < cap(p.lines) {
@@ -241,3 +252,6 @@ func (t *trial) startBusy(env environment) (*process, error) {
 	p, _, err := t.startUntil("busy", env, t.gpuload("--burst=50ms", "alloc=256M", "busy=1ms", "busy-until="+untilStopped, "busy=1ms"))
 	return p, err
 }
+
+// asStranger runs a program as a user who has no rights.
+var asStranger = syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}

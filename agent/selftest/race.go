@@ -74,3 +74,8 @@ func (t *trial) bursts(count int, kernel, gap time.Duration) []string {
 }
 
 func (t *trial) saturating() []string { return t.bursts(20, time.Millisecond, 0) }
+
+const copyingKernel = 20 * time.Millisecond
+
+// copying is a program for race whose steps are long, and end in a copy to pageable memory.
+func (t *trial) copying() []string { return append(t.bursts(10, copyingKernel, 0), "copy") }

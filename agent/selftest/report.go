@@ -139,7 +139,7 @@ func (r Result) Line() string {
 	for _, figure := range r.Figures {
 		details = append(details, figure.String())
 	}
-	if r.Status == Failed || r.Status == Skipped {
+	if r.Status == Failed || r.Status == Skipped || len(details) == 0 {
 		details = []string{r.Reason}
 	}
 	return strings.TrimSpace(fmt.Sprintf("%-9s %-22s %s", r.Status, r.Name, strings.Join(details, "; ")))

@@ -1,8 +1,13 @@
 PRODUCTS += bin/cotenant-probe
 
-bin/cotenant-probe: $(wildcard agent/selftest/probe/*.[ch])
+bin/cotenant-probe: $(wildcard agent/selftest/probe/*.[ch]) build/selftest/plugin.so
 	@mkdir -p $(@D)
-	$(CC) $(CFLAGS) $(LDFLAGS) -o $@.new $(filter %.c,$^) -ldl -pthread && mv $@.new $@
+	$(CC) $(CFLAGS) $(LDFLAGS) -DPLUGIN='"build/selftest/plugin.so"' -o $@.new $(filter %.c,$^) -ldl -pthread && mv $@.new $@
+
+# The probe carries this library inside itself.
+build/selftest/plugin.so: agent/selftest/probe/plugin/plugin.c
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) -fPIC -shared $(LDFLAGS) -s -o $@ $< -ldl
 
 bin/cotenant-selftest: $(wildcard agent/selftest/scripts/*.py)
 

@@ -75,7 +75,8 @@ func allChecks(jobs bool) []check {
 	if jobs {
 		return slices.Concat(jobChecks, trainingChecks, stockChecks)
 	}
-	return slices.Concat(nvmlChecks, cudaChecks, timesliceChecks, mpsChecks, migChecks, torchChecks, faultChecks)
+	return slices.Concat(nvmlChecks, cudaChecks, interposerChecks, timesliceChecks, mpsChecks, migChecks,
+		torchChecks, otherFrameworkChecks, faultChecks, parkingChecks)
 }
 
 // suite is one run's state.

@@ -8,23 +8,22 @@
 
 #include "probe.h"
 
-#define LEGACY_STREAM ((void *)1)
 #define PER_THREAD_STREAM ((void *)2)
 #define BUFFER_MIB 256
 
-enum { NON_BLOCKING = 1, WANT_PER_THREAD = 2, CAPTURE_GLOBAL = 0, ATTACH_GLOBAL = 1 };
+enum { WANT_PER_THREAD = 2, CAPTURE_GLOBAL = 0, ATTACH_GLOBAL = 1, NO_TIMING = 2 };
 enum { POOL_THRESHOLD = 4, POOL_RESERVED = 5, POOL_USED = 7 };
 
-static const struct allocation_properties on_device = {.type = 1, .location_type = 1};
+const struct allocation_properties on_device = {.type = 1, .location_type = 1};
 
-static void between(const char *what, long long got, long long least, long long most)
+void between(const char *what, long long got, long long least, long long most)
 {
 	if (got < least || got > most)
 		die("%s: %lld, where %lld to %lld was expected", what, got, least, most);
 	printf("%s: %lld\n", what, got);
 }
 
-static void equal(const char *what, long long got, long long wanted)
+void equal(const char *what, long long got, long long wanted)
 {
 	if (got != wanted)
 		die("%s: %lld, where %lld was expected", what, got, wanted);
@@ -109,23 +108,48 @@ static long long pool_mib(void *pool, int attribute)
 	return bytes / MIB;
 }
 
-void pools(void)
+// forks follows NCCL, which joins a stream of its own to the capture and destroys it.
+void forks(void)
+{
+	void *origin, *side, *event, *graph;
+	CALL(cuStreamCreate, &origin, NON_BLOCKING);
+	CALL(cuStreamCreate, &side, NON_BLOCKING);
+	CALL(cuEventCreate, &event, NO_TIMING);
+	launch(origin, 50 * MS);
+	CALL(cuStreamBeginCapture, origin, CAPTURE_GLOBAL);
+	CALL(cuEventRecord, event, origin);
+	CALL(cuStreamWaitEvent, side, event, 0);
+	CALL(cuEventRecord, event, side);
+	CALL(cuStreamWaitEvent, origin, event, 0);
+	CALL(cuStreamDestroy, side);
+	launch(origin, MS);
+	usleep(30000); // for the interposer's sampler to wake
+	equal("end of the capture", driver.cuStreamEndCapture(origin, &graph), 0);
+}
+
+void *keep_in_default_pool(size_t bytes)
 {
 	void *pool;
 	uint64_t buffer, keep = UINT64_MAX;
 	CALL(cuDeviceGetDefaultMemPool, &pool, 0);
 	CALL(cuMemPoolSetAttribute, pool, POOL_THRESHOLD, &keep);
-	CALL(cuMemAllocAsync, &buffer, BUFFER_MIB * MIB, NULL);
-	equal("MiB used in the pool", pool_mib(pool, POOL_USED), BUFFER_MIB);
+	CALL(cuMemAllocAsync, &buffer, bytes, NULL);
+	equal("MiB used in the pool", pool_mib(pool, POOL_USED), bytes / MIB);
 	CALL(cuMemFreeAsync, buffer, NULL);
 	CALL(cuCtxSynchronize);
+	return pool;
+}
+
+void pools(void)
+{
+	void *pool = keep_in_default_pool(BUFFER_MIB * MIB);
 	equal("MiB used after the free", pool_mib(pool, POOL_USED), 0);
 	between("MiB that the pool keeps", pool_mib(pool, POOL_RESERVED), BUFFER_MIB, 2 * BUFFER_MIB);
 	CALL(cuMemPoolTrimTo, pool, 0);
 	equal("MiB kept after a trim", pool_mib(pool, POOL_RESERVED), 0);
 }
 
-static long long free_mib(void)
+long long free_mib(void)
 {
 	size_t free_bytes, total;
 	CALL(cuMemGetInfo, &free_bytes, &total);
@@ -148,12 +172,11 @@ void mappings(void)
 // allocators is for a job with a cap of 1 GiB.
 void allocators(void)
 {
-	const size_t too_much = 1280 * MIB;
 	uint64_t buffer;
-	between("MiB shown as free", free_mib(), 1, 1024);
-	equal("cuMemAlloc past the cap", driver.cuMemAlloc(&buffer, too_much), OUT_OF_MEMORY);
-	equal("cuMemAllocManaged past the cap", driver.cuMemAllocManaged(&buffer, too_much, ATTACH_GLOBAL), OUT_OF_MEMORY);
-	equal("cuMemAllocAsync past the cap", driver.cuMemAllocAsync(&buffer, too_much, NULL), OUT_OF_MEMORY);
-	equal("cuMemCreate past the cap", driver.cuMemCreate(&buffer, too_much, &on_device, 0), OUT_OF_MEMORY);
-	equal("cuMemAlloc of the whole cap", driver.cuMemAlloc(&buffer, 1024 * MIB), 0);
+	between("MiB shown as free", free_mib(), 1, CAP_MIB);
+	equal("cuMemAlloc past the cap", driver.cuMemAlloc(&buffer, PAST_THE_CAP), OUT_OF_MEMORY);
+	equal("cuMemAllocManaged past the cap", driver.cuMemAllocManaged(&buffer, PAST_THE_CAP, ATTACH_GLOBAL), OUT_OF_MEMORY);
+	equal("cuMemAllocAsync past the cap", driver.cuMemAllocAsync(&buffer, PAST_THE_CAP, NULL), OUT_OF_MEMORY);
+	equal("cuMemCreate past the cap", driver.cuMemCreate(&buffer, PAST_THE_CAP, &on_device, 0), OUT_OF_MEMORY);
+	equal("cuMemAlloc of the whole cap", driver.cuMemAlloc(&buffer, CAP_MIB * MIB), 0);
 }

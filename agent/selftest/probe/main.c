@@ -55,6 +55,29 @@ void launch(void *stream, uint64_t ns)
 	CALL(cuLaunchKernel, spin, 1, 1, 1, 32, 1, 1, 0, stream, parameters, NULL);
 }
 
+void synchronize(void) { CALL(cuCtxSynchronize); }
+
+// copy_to_host waits as tensor.cpu() does: in a copy to pageable memory.
+void copy_to_host(void)
+{
+	static uint64_t buffer;
+	char page[4096];
+	if (!buffer)
+		CALL(cuMemAlloc, &buffer, sizeof page);
+	CALL(cuMemcpyDtoH, page, buffer, sizeof page);
+}
+
+bool await_line(void)
+{
+	char line[32];
+	return fgets(line, sizeof line, stdin);
+}
+
+void figure(const char *name, double value, const char *unit)
+{
+	printf("{\"phase\":\"figure\",\"name\":\"%s\",\"value\":%.3f,\"unit\":\"%s\"}\n", name, value, unit);
+}
+
 uint64_t elapsed_ns(void *start, void *end)
 {
 	float ms;
@@ -79,7 +102,7 @@ static void *resolve(const char *name)
 	return function;
 }
 
-static void open_gpu(void)
+void open_gpu(void)
 {
 	if (!(driver.library = dlopen("libcuda.so.1", RTLD_NOW)))
 		die("no CUDA driver: %s", dlerror());
@@ -95,24 +118,30 @@ static void open_gpu(void)
 	CALL(cuModuleGetFunction, &spin, module, "spin");
 }
 
-#define COMMAND(name) {#name, name}
+#define COMMAND(name) {#name, name, true}
 static const struct {
 	const char *name;
 	void (*run)(void);
-} commands[] = {COMMAND(lookups),  COMMAND(streams),	COMMAND(graphs),   COMMAND(pools),
-		COMMAND(mappings), COMMAND(allocators), COMMAND(launches), COMMAND(turns)};
+	bool needs_context;
+} commands[] = {
+	COMMAND(lookups),    COMMAND(streams),	COMMAND(graphs),    COMMAND(forks),	COMMAND(pools),	   COMMAND(mappings),
+	COMMAND(allocators), COMMAND(launches), COMMAND(turns),	    COMMAND(blocking),	COMMAND(rounding), COMMAND(fill_odd),
+	COMMAND(fill_pool),  COMMAND(total),	COMMAND(nvml_view), COMMAND(deep_bind), COMMAND(hold),
+	{"lazy_stub", lazy_stub, false},	{"park", park, false},
+};
 
 int main(int argc, char **argv)
 {
 	setvbuf(stdout, NULL, _IOLBF, 0);
-	if (argc == 5 && !strcmp(argv[1], "load")) {
+	if (argc >= 5 && !strcmp(argv[1], "load")) {
 		open_gpu();
-		load(atoll(argv[2]), atoll(argv[3]), atoll(argv[4]));
+		load(atoll(argv[2]), atoll(argv[3]), atoll(argv[4]), argc > 5 && !strcmp(argv[5], "copy") ? copy_to_host : synchronize);
 		return 0;
 	}
 	for (size_t i = 0; argc == 2 && i < COUNT(commands); i++) {
 		if (!strcmp(argv[1], commands[i].name)) {
-			open_gpu();
+			if (commands[i].needs_context)
+				open_gpu();
 			commands[i].run();
 			return 0;
 		}

@@ -91,6 +91,7 @@ void turns(void)
 }
 
 static uint64_t launched;
+static void (*end_burst)(void);
 
 // run_until gives the number of kernels that it ran, in whole bursts.
 static uint64_t run_until(uint64_t end, uint64_t kernel_ns, uint64_t kernels, uint64_t gap_ns)
@@ -99,7 +100,7 @@ static uint64_t run_until(uint64_t end, uint64_t kernel_ns, uint64_t kernels, ui
 	do {
 		for (uint64_t i = 0; i < kernels; i++, launched++)
 			launch(NULL, kernel_ns);
-		CALL(cuCtxSynchronize);
+		end_burst();
 		if (gap_ns)
 			usleep(gap_ns / US);
 	} while (now() < end);
@@ -108,9 +109,11 @@ static uint64_t run_until(uint64_t end, uint64_t kernel_ns, uint64_t kernels, ui
 
 // load waits for a length of time on standard input, and measures its speed for that long. It runs
 // for a quarter as long before and after, so that jobs which start together compete all the while.
-void load(uint64_t kernel_ns, uint64_t kernels, uint64_t gap_ns)
+void load(uint64_t kernel_ns, uint64_t kernels, uint64_t gap_ns, void (*wait)(void))
 {
 	char line[32];
+	end_burst = wait;
+	end_burst();
 	puts("{\"phase\":\"ready\"}");
 	if (!fgets(line, sizeof line, stdin))
 		return;
