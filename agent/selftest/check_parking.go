@@ -85,13 +85,13 @@ func (t *trial) parkAndRestore(name string, env environment) error {
 	}
 	t.figure(name+": parking", took, "ms")
 	t.size(name+": host memory added", uint64(max(p.hostBytes()-before, 0)))
-	var kept error
-	if !t.eventually(func() bool { used := t.gpu.Read().MemoryUsed; return used != nil && *used < float64(p.bytes) }) {
-		kept = fmt.Errorf("%s: NVML still shows the parked process's memory", name)
-	}
 	_, _ = fmt.Fprintln(p.holder.input)
 	time.Sleep(t.window() / 8)
 	t.see("%s: a launch and a copy wait while it is parked: %t", name, len(p.holder.lines) == 0 && !p.holder.hasEnded())
+	var kept error
+	if used := t.gpu.Read().MemoryUsed; used == nil || *used >= float64(p.bytes) {
+		kept = fmt.Errorf("%s: NVML still shows the parked process's memory", name)
+	}
 	if took, err = p.call("Restore", "Unlock"); err == nil {
 		t.figure(name+": restoring", took, "ms")
 		_, err = p.holder.await("sound")

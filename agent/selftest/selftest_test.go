@@ -86,8 +86,8 @@ func configFile(t *testing.T, content string) string {
 }
 
 // migMachine has the capability files that nvidia-modprobe would make.
-func migMachine(t *testing.T) *emu.Machine {
-	machine := emutest.New(t, emu.Spec{Model: "a30", MIGGPUs: 1})
+func migMachine(t *testing.T, model string) *emu.Machine {
+	machine := emutest.New(t, emu.Spec{Model: model, MIGGPUs: 1})
 	caps := filepath.Join(machine.Dir(), "dev/nvidia-caps")
 	check(t, os.MkdirAll(caps, 0o755))
 	for minor := range 140 {
@@ -104,9 +104,9 @@ func TestQuickRunPassesAndDisturbsNothing(t *testing.T) {
 	if o.exit != 0 || !o.OK() || o.Driver.Figures != selftest.Emulated {
 		t.Fatalf("exit status %d, figures %s:\n%s", o.exit, o.Driver.Figures, o.text)
 	}
-	maySkip := []string{"faults.", "torch.", "mig.", "mps.partitions", "mps.namespaces"}
+	maySkip := []string{"faults.", "torch.", "jax.", "tensorflow.", "mig.", "mps.partitions", "mps.namespaces"}
 	if os.Geteuid() != 0 {
-		maySkip = append(maySkip, "mps.multi-user")
+		maySkip = append(maySkip, "mps.multi-user", "mps.private-shm", "nvml.pid-namespace")
 	}
 	for _, listed := range selftest.List() {
 		ran := slices.ContainsFunc(o.Checks, func(r selftest.Result) bool { return r.Name == listed.Name && r.Status != selftest.Skipped })
@@ -150,7 +150,7 @@ func TestFaultsWhenAllowed(t *testing.T) {
 
 func TestMIGInstancesWhenAllowed(t *testing.T) {
 	t.Parallel()
-	machine := migMachine(t)
+	machine := migMachine(t, "a30")
 	o := run(t, machine, "--quick", "--create-mig", "--only", "mig,nvml.identity")
 	o.want(t, "mig.profiles", selftest.Passed, "shard:2 of 4 gets 2g.12gb")
 	o.want(t, "mig.instances", selftest.Passed, "creating 4g.24gb")
@@ -198,7 +198,7 @@ func TestBrokenNVMLFailsWithAReport(t *testing.T) {
 	check(t, lost.LoseGPU(0))
 	run(t, lost).want(t, "nvml.open", selftest.Failed, "no GPU")
 
-	hung := migMachine(t)
+	hung := migMachine(t, "a30")
 	check(t, hung.Hang("nvmlDeviceGetGpuInstancePossiblePlacements"))
 	o := run(t, hung, "--only", "mig", "--create-mig", "--check-limit", "5s")
 	o.want(t, "mig.profiles", selftest.Failed, "did not end")
@@ -250,6 +250,9 @@ func TestInterposerThatDoesNothingFails(t *testing.T) {
 	o.want(t, "interposer.cap", selftest.Failed, "MiB shown as free")
 	o.want(t, "interposer.job-cap", selftest.Failed, "past the job's cap")
 	o.want(t, "interposer.meter", selftest.Failed, "counted 0 of")
+	for _, name := range []string{"total", "nvml", "rounding", "pools", "lazy-stub", "deep-bind", "copies"} {
+		o.want(t, "interposer."+name, selftest.Failed, "")
+	}
 	for _, name := range []string{"interposer.cost", "cuda.pools", "timeslice.limit"} {
 		o.want(t, name, selftest.Failed, "did not attach")
 	}

@@ -14,4 +14,4 @@ build/hardware/liboffline.so: sandbox/hardware/offline.c
 
 # Needs root. It runs the archive in a bare root, over the emulated driver.
 test-hardware-bundle: hardware-bundle
-	COTENANT_BARE_ROOT=1 $(GO) test -count=1 -v -timeout 30m ./sandbox/hardware
+	COTENANT_BARE_ROOT=1 $(GO) test -count=1 -v -timeout 30m -run BareRoot ./sandbox/hardware/run

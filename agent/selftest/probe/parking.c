@@ -6,22 +6,30 @@
 
 #include "probe.h"
 
-// hold keeps a pattern on the GPU. For each line of input it runs a kernel and reads the pattern back.
+enum { WORDS = 32, STRIDE = 16 << 20 };
+
+static void read_back(uint64_t buffer, size_t words[WORDS])
+{
+	launch(NULL, US);
+	for (size_t i = 0; i < WORDS; i++)
+		CALL(cuMemcpyDtoH, &words[i], buffer + i * STRIDE, sizeof *words);
+}
+
+// hold keeps a pattern on the GPU. For each line of input it runs a kernel, and must read what it read at first.
 void hold(void)
 {
-	const size_t bytes = 512 * MIB, stride = 16 * MIB;
+	size_t first[WORDS] = {0};
 	uint64_t buffer;
-	CALL(cuMemAlloc, &buffer, bytes);
-	for (size_t at = 0; at < bytes; at += stride)
-		CALL(cuMemcpyHtoD, buffer + at, &(size_t){~at}, sizeof at);
-	printf("{\"phase\":\"ready\",\"bytes\":%zu}\n", bytes);
+	CALL(cuMemAlloc, &buffer, WORDS * STRIDE);
+	for (size_t i = 0; i < WORDS; i++)
+		CALL(cuMemcpyHtoD, buffer + i * STRIDE, &(size_t){~i}, sizeof i);
+	read_back(buffer, first);
+	printf("{\"phase\":\"ready\",\"bytes\":%d}\n", WORDS * STRIDE);
 	while (await_line()) {
-		launch(NULL, US);
-		for (size_t at = 0, word; at < bytes; at += stride) {
-			CALL(cuMemcpyDtoH, &word, buffer + at, sizeof word);
-			if (word != ~at)
-				die("the data at byte %zu has changed", at);
-		}
+		size_t later[WORDS] = {0};
+		read_back(buffer, later);
+		if (memcmp(first, later, sizeof first))
+			die("the data has changed");
 		puts("{\"phase\":\"sound\"}");
 	}
 }

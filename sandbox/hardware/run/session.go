@@ -214,7 +214,8 @@ func (s *session) execute(ctx context.Context, name string, limit time.Duration,
 		return err
 	}
 	defer log.Close()
-	fmt.Fprintf(log, "%s: %q\n", time.Now().Format(time.RFC3339), argv)
+	heading := fmt.Sprintf("%s: %q\n", time.Now().Format(time.RFC3339), argv)
+	fmt.Fprint(log, heading)
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	command := exec.CommandContext(ctx, argv[0], argv[1:]...)
@@ -225,7 +226,8 @@ func (s *session) execute(ctx context.Context, name string, limit time.Duration,
 	command.WaitDelay = cleanUpTime - time.Second
 	if err := command.Run(); err != nil {
 		text, _ := os.ReadFile(log.Name())
-		lines := strings.Split(strings.TrimSpace(string(text)), "\n")[1:]
+		runs := strings.Split(string(text), heading)
+		lines := strings.Split(strings.TrimSpace(runs[len(runs)-1]), "\n")
 		return fmt.Errorf("%s (%w)", strings.Join(lines[max(len(lines)-2, 0):], "; "), cmp.Or(ctx.Err(), err))
 	}
 	return nil
