@@ -8,12 +8,15 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"syscall"
 	"time"
 
 	"github.com/prometheus/procfs"
+
+	"cotenant/agent/cpu"
 )
 
 const (
@@ -58,6 +61,9 @@ func (c *Cluster) Spawn(name string, env []string, program string, args ...strin
 	defer log.Close()
 	cmd := c.Command(context.Background(), path, args...)
 	cmd.Env = append(cmd.Env, env...)
+	if _, err := cpu.ReadTopology("/sys"); err != nil { // as under gVisor, where slurmd would find no CPU and end
+		cmd.Env = append(cmd.Env, fmt.Sprintf("HWLOC_SYNTHETIC=package:1 core:%d pu:1", runtime.NumCPU()))
+	}
 	cmd.Dir, cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = c.Dir, log, log, &syscall.SysProcAttr{Setsid: true}
 	if err := cmd.Start(); err != nil {
 		return fmt.Errorf("start %s: %w", name, err)
