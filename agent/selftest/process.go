@@ -74,6 +74,9 @@ func (t *trial) probe(arguments ...string) []string {
 // environ keeps out the caller's own limits, and a site's MPS daemon in the default folder.
 func (t *trial) environ(extra environment) []string {
 	env := slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		if strings.HasPrefix(entry, "COTENANT_SANDBOX") { // by these a sandbox finds what to end
+			return false
+		}
 		return slices.ContainsFunc([]string{"CUDA_", "COTENANT_", "PYTORCH_", "LD_PRELOAD="}, func(prefix string) bool {
 			return strings.HasPrefix(entry, prefix)
 		})

@@ -25,7 +25,8 @@ const (
 )
 
 // afterJobs runs the selftest in the sandbox, and then keeps what cotenant says of the cluster and of each job.
-const afterJobs = `"$@"; status=$?
+// The shell outlasts SIGTERM, since the sandbox would otherwise end before the selftest has written its report.
+const afterJobs = `trap : TERM; TMPDIR=$COTENANT_SANDBOX "$@"; status=$?
 cotenant doctor; sinfo --list-reasons; job=1
 while cotenant report $job; do job=$((job + 1)); done
 exit $status`
@@ -86,7 +87,7 @@ func (s *session) run(ctx context.Context, groups []group) error {
 func (s *session) findGPU(ctx context.Context) error {
 	part, err := s.selftest(ctx, "first", time.Minute, nil, "--only=mig.profiles")
 	if part == nil {
-		return fmt.Errorf("GPU %s cannot be tested (choose another with --gpu): %w", s.gpu, err)
+		return fmt.Errorf("the checks of GPU %s cannot begin: %w", s.gpu, err)
 	}
 	if opened := part.Checks[0]; opened.Status != selftest.Passed {
 		return errors.New(opened.Reason)
