@@ -31,7 +31,7 @@ func Run(ctx context.Context, configPath, name string, log *logrus.Logger) error
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
 	defer signal.Stop(reload)
-	syscall.Umask(0o022) // jobs' users must be able to pass through our folders
+	syscall.Umask(0o022) // Jobs' users must be able to pass through our folders.
 
 	// On a node of many cores, Go's default would spend more on idle threads and their caches than on the work.
 	runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), maxThreads))
@@ -54,7 +54,8 @@ func Run(ctx context.Context, configPath, name string, log *logrus.Logger) error
 	}
 	defer lock.Close()
 	if parts.Topology, err = cpu.ReadTopology("/sys"); err != nil {
-		return err
+		log.WithError(err).Warn("the machine's cores are unknown, so jobs keep Slurm's own binding, and no cores are lent")
+		parts.Topology = nil
 	}
 	if parts.Driver, err = gpu.Open(""); err != nil {
 		return err
@@ -79,7 +80,7 @@ func Run(ctx context.Context, configPath, name string, log *logrus.Logger) error
 	defer running.Wait()
 	running.Go(func() { n.Run(ctx) })
 	running.Go(func() { api.Serve(ctx, listener, n.Handle) })
-	_, _ = daemon.SdNotify(false, daemon.SdNotifyReady) // there may be no systemd
+	_, _ = daemon.SdNotify(false, daemon.SdNotifyReady) // There may be no systemd.
 	log.WithField("node", parts.Name).Info("ready")
 	for {
 		select {
@@ -117,6 +118,7 @@ func keepFixed(old, next config.Config, log *logrus.Logger) config.Config {
 	keep(log, "timeslice.max_quota", old.Timeslice.MaxQuota, &next.Timeslice.MaxQuota)
 	keep(log, "mig.keep_idle", old.MIG.KeepIdle, &next.MIG.KeepIdle)
 	keep(log, "mig.last_resort", old.MIG.LastResort, &next.MIG.LastResort)
+	keep(log, "mig.deny_monitor", old.MIG.DenyMonitor, &next.MIG.DenyMonitor)
 	return next
 }
 

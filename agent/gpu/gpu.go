@@ -13,6 +13,8 @@ import (
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"k8s.io/utils/cpuset"
+
+	"cotenant/agent/internal/quirks"
 )
 
 // maxCPUs bounds the affinity mask that NVML fills in.
@@ -41,6 +43,8 @@ type Device struct {
 	ReservedBytes uint64 // kept by the driver; no process can allocate it
 	NearCPUs      cpuset.CPUSet
 	LimitWatts    int // 0 if unknown
+	// NoProcesses says why the driver must not be asked for its processes, whose memory is then unknown.
+	NoProcesses error
 
 	handle   nvml.Device
 	lib      nvml.Interface
@@ -103,7 +107,7 @@ func (d *Driver) discover(limits deadlines) error {
 }
 
 func (d *Driver) describe(index int, limits deadlines) (*Device, error) {
-	device := &Device{Index: index, lib: d.lib, lanes: newLanes(limits)}
+	device := &Device{Index: index, lib: d.lib, lanes: newLanes(limits), NoProcesses: quirks.ProcessLists(d.Version)}
 	var ret nvml.Return
 	if device.handle, ret = d.lib.DeviceGetHandleByIndex(index); ret != nvml.SUCCESS {
 		return nil, check("open", ret)

@@ -67,7 +67,7 @@ func (d *Device) instanceProcesses(instanceUUID string) (map[int]uint64, error) 
 	}
 	for _, device := range devices {
 		if device.uuid == instanceUUID {
-			return device.processes()
+			return d.processesOn(device)
 		}
 	}
 	return nil, check("find "+instanceUUID, nvml.ERROR_NOT_FOUND)
@@ -83,13 +83,16 @@ func (d *Device) instanceMemory() map[string]map[int]uint64 {
 			continue
 		}
 		if uuid, ret := handle.GetUUID(); ret == nvml.SUCCESS {
-			byUUID[uuid], _ = migDevice{handle: handle, uuid: uuid}.processes()
+			byUUID[uuid], _ = d.processesOn(migDevice{handle: handle, uuid: uuid})
 		}
 	}
 	return byUUID
 }
 
-func (m migDevice) processes() (map[int]uint64, error) {
+func (d *Device) processesOn(m migDevice) (map[int]uint64, error) {
+	if d.NoProcesses != nil {
+		return nil, d.NoProcesses
+	}
 	processes, ret := m.handle.GetComputeRunningProcesses()
 	if err := check("list the processes on "+m.uuid, ret); err != nil {
 		return nil, err

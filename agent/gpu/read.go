@@ -86,6 +86,9 @@ func (d *Device) ProcessMemory() map[int]uint64 {
 // processMemory reads three lists. Drivers differ in which of the first two holds MPS clients, and a
 // process that is in several shows its whole memory in each.
 func (d *Device) processMemory() map[int]uint64 {
+	if d.NoProcesses != nil {
+		return nil
+	}
 	processes, ret := d.handle.GetComputeRunningProcesses()
 	if ret != nvml.SUCCESS {
 		return nil
@@ -111,6 +114,9 @@ func (d *Device) processMemory() map[int]uint64 {
 
 // ProcessLists gives the pids in NVML's two lists of CUDA processes. One that cannot be read is empty.
 func (d *Device) ProcessLists() (compute, underMPS []int) {
+	if d.NoProcesses != nil {
+		return nil, nil
+	}
 	pids := func(processes []nvml.ProcessInfo, _ nvml.Return) (list []int) {
 		for _, process := range processes {
 			list = append(list, int(process.Pid))

@@ -1,8 +1,9 @@
-// Package node owns the state of one node's GPUs and jobs. Every operation can be repeated, what it
-// sets up outlives the agent, and when it is unsure whether a job is alive it deletes nothing.
+// Package node keeps the records of one node's jobs, and takes each job through its life: admission,
+// its steps, its end, and being picked up by a later agent. Modes, watchers and all else are parts
+// under agent/internal, which wiring.go joins to it.
 //
-// Locks are taken in this order: a job's, then an MPS server's or a MIG GPU's, then Node.mu.
-// Node.mu is never held across a call to Slurm, the driver or the database.
+// Every operation can be repeated, and when the node is unsure whether a job is alive it deletes
+// nothing. docs/architecture.md gives the order of the locks.
 package node
 
 import (
@@ -10,7 +11,6 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/sirupsen/logrus"
 
@@ -18,9 +18,7 @@ import (
 	"cotenant/agent/config"
 	"cotenant/agent/cpu"
 	"cotenant/agent/gpu"
-	"cotenant/agent/history"
-	"cotenant/agent/meter"
-	"cotenant/agent/share"
+	"cotenant/agent/internal/roster"
 	"cotenant/agent/slurm"
 	"cotenant/db"
 )
@@ -31,72 +29,64 @@ type Parts struct {
 	Driver   *gpu.Driver
 	Slurm    slurm.Client
 	Store    *db.DB
-	Topology cpu.Topology
+	Topology cpu.Topology // is empty if the machine's cores are unknown
 	Log      logrus.FieldLogger
+}
+
+// controller is what a job's life asks of Slurm.
+type controller interface {
+	Job(ctx context.Context, id uint32, node string) (slurm.Job, error)
+	Active(ctx context.Context, node string, ids []uint32) (map[uint32]int, error)
+	Node(ctx context.Context, name string) (slurm.Node, error)
+	Settings(ctx context.Context) (map[string]string, error)
 }
 
 // Node is the agent's state.
 type Node struct {
 	Parts
-	runDir  string
-	config  atomic.Pointer[config.Config]
-	history *history.Service
+	wired
 
-	cards       []*card // in Slurm's order
-	confinement confinement
-	lending     lending
-	sizing      sizing
-	dyingBell   *meter.Bell
-	jobLocks    jobLocks
-	stepCalls   sync.Map // stepCall to chan stepAnswer
-	offerStale  signal
-	roomChanged signal
-	background  sync.WaitGroup
-	saving      sync.Mutex  // held while unsaved runs, or the waiters, are written
-	storing     atomic.Bool // a round of samples is being written
-	usageSaved  time.Time   // guarded by storing
+	controller controller
+	roster     *roster.Roster
+	facts      atomic.Pointer[slurmFacts] // is nil until slurmctld has answered
+	stepCalls  sync.Map                   // from stepCall to chan stepAnswer
 
-	mu      sync.Mutex
-	facts   *slurmFacts
-	tenants map[uint32]*tenant
-	waiters []*waiter   // oldest first
-	unsaved []share.Run // records that the database has not taken yet
+	// deciding is held from the choice of a job's mode until the job is on the roster, so that two
+	// jobs that arrive together agree on their card's mode.
+	deciding sync.Mutex
 }
 
 // New finds the node's GPUs and picks up the jobs that an earlier agent left.
 func New(ctx context.Context, cfg config.Config, parts Parts) (*Node, error) {
-	n := &Node{
-		Parts: parts, runDir: cfg.RunDir, tenants: map[uint32]*tenant{},
-		offerStale: newSignal(), roomChanged: newSignal(),
-	}
-	n.config.Store(&cfg)
-	n.history = history.New(cfg, n.Store, n.Slurm, n.Status, n.Log)
-	if err := n.findCards(ctx); err != nil {
+	return newNode(ctx, cfg, parts, parts.Slurm)
+}
+
+func newNode(ctx context.Context, cfg config.Config, parts Parts, cluster cluster) (*Node, error) {
+	cards, err := findCards(ctx, parts, cluster)
+	if err != nil {
 		return nil, err
 	}
-	n.listenForDying(ctx)
-	return n, n.resume(ctx)
+	n := &Node{Parts: parts, controller: cluster, roster: roster.New(parts.Name, cards, cfg, parts.Log)}
+	n.wire(ctx, cluster)
+	n.resume(ctx)
+	return n, nil
 }
 
 // Run does the periodic work until ctx ends. It leaves the jobs as they are.
 func (n *Node) Run(ctx context.Context) {
-	for _, loop := range []func(context.Context){n.sampleLoop, n.reconcileLoop, n.offerLoop, n.waiterLoop, n.lendLoop, n.history.Run} {
-		n.background.Go(func() { loop(ctx) })
+	for _, work := range n.loops {
+		n.roster.Tasks.Go(func() { work(ctx) })
 	}
-	for _, card := range n.cards {
-		n.background.Go(func() { card.scheduler.Run(ctx) })
-	}
-	n.background.Wait()
+	n.roster.Tasks.Wait()
+	n.recorder.SaveAllUsage(context.WithoutCancel(ctx))
 }
 
 // Reload applies new settings to the jobs that start from now on.
 func (n *Node) Reload(cfg config.Config) {
-	n.config.Store(&cfg)
+	n.roster.Reload(cfg)
 	n.history.Reload(cfg)
-	n.offerStale.raise()
+	n.publisher.Changed()
 }
-
-func (n *Node) settings() config.Config { return *n.config.Load() }
 
 // Handle answers one request. The server has checked that the caller may make it.
 func (n *Node) Handle(ctx context.Context, caller api.Caller, request api.Request) (api.Reply, error) {
@@ -136,22 +126,18 @@ type slurmFacts struct {
 }
 
 func (n *Node) slurmFacts(ctx context.Context) (*slurmFacts, error) {
-	n.mu.Lock()
-	facts := n.facts
-	n.mu.Unlock()
-	if facts != nil {
+	if facts := n.facts.Load(); facts != nil {
 		return facts, nil
 	}
-	settings, err := n.Slurm.Settings(ctx)
+	settings, err := n.controller.Settings(ctx)
 	if err != nil {
 		return nil, err
 	}
-	self, err := n.Slurm.Node(ctx, n.Name)
+	self, err := n.controller.Node(ctx, n.Name)
 	if err != nil {
 		return nil, err
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.facts = &slurmFacts{cluster: settings["ClusterName"], cores: self.Cores(), threads: self.Threads}
-	return n.facts, nil
+	facts := &slurmFacts{cluster: settings["ClusterName"], cores: self.Cores(), threads: self.Threads}
+	n.facts.Store(facts)
+	return facts, nil
 }

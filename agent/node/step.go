@@ -1,13 +1,19 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
+	"cotenant/agent/advice"
 	"cotenant/agent/api"
+	"cotenant/agent/internal/enforce"
+	"cotenant/agent/internal/loop"
+	"cotenant/agent/internal/roster"
 	"cotenant/agent/jobdir"
 	"cotenant/agent/mig"
 	"cotenant/agent/monitor"
@@ -15,9 +21,13 @@ import (
 	"cotenant/agent/slurm"
 )
 
-// answerWithin is how soon a step hears that the agent is at work, so that it does not take a slow
-// slurmctld, driver or disk for a dead agent.
-const answerWithin = 2 * time.Second
+const (
+	// answerWithin is how soon a step hears that the agent is at work, so that it does not take a slow
+	// slurmctld, driver or disk for a dead agent.
+	answerWithin = 2 * time.Second
+	// roomPoll is how often a step that waits for room tries again.
+	roomPoll = 100 * time.Millisecond
+)
 
 // stepAnswer is the outcome of one try. With neither grant nor error, the step should ask again.
 type stepAnswer struct {
@@ -37,10 +47,11 @@ func (n *Node) stepStart(ctx context.Context, caller api.Caller, request api.Req
 	call, fresh := stepCall{request.JobID, caller.PID}, make(chan stepAnswer, 1)
 	stored, running := n.stepCalls.LoadOrStore(call, fresh)
 	if !running {
-		go func() {
+		n.roster.Tasks.Go(func() {
 			fresh <- n.answerStep(ctx, caller, request)
-			time.AfterFunc(time.Minute, func() { n.stepCalls.CompareAndDelete(call, fresh) }) // if the step was killed
-		}()
+			// A step that was killed never collects its answer.
+			time.AfterFunc(time.Minute, func() { n.stepCalls.CompareAndDelete(call, fresh) })
+		})
 	}
 	select {
 	case answer := <-stored.(chan stepAnswer):
@@ -52,77 +63,142 @@ func (n *Node) stepStart(ctx context.Context, caller api.Caller, request api.Req
 }
 
 func (n *Node) answerStep(ctx context.Context, caller api.Caller, request api.Request) stepAnswer {
-	grant, err := n.tryStep(ctx, request)
+	grant, err := n.tryStep(ctx, caller, request)
 	switch {
-	case err != nil && n.settings().ObserveOnly:
+	case err != nil && n.roster.Settings().ObserveOnly:
 		return stepAnswer{grant: &share.Grant{}}
 	case errors.As(err, new(refusal)):
 		return stepAnswer{grant: &share.Grant{Refusal: err.Error() + "."}}
 	case slurm.IsAway(err):
 		n.Log.WithField("job", request.JobID).WithError(err).Warn("the job waits for slurmctld")
-		pause(ctx, time.Second)
+		loop.Pause(ctx, time.Second)
 		return stepAnswer{}
 	case grant == nil && err == nil:
-		pause(ctx, roomPoll)
-	case grant != nil && grant.Mode == share.MIG:
-		// On cgroup v2 slurmstepd is in the job's cgroup already, so a step with its grant no longer
-		// depends on us. Elsewhere this may be too early, and taskStart reports what still fails.
-		_ = n.confinement.letIn(request.JobID, caller.PID)
+		loop.Pause(ctx, roomPoll)
 	}
 	return stepAnswer{grant, err}
 }
 
-func (n *Node) tryStep(ctx context.Context, request api.Request) (*share.Grant, error) {
-	defer n.jobLocks.lock(request.JobID)()
-	t, err := n.admit(ctx, request.JobID, request.Options)
+func (n *Node) tryStep(ctx context.Context, caller api.Caller, request api.Request) (*share.Grant, error) {
+	defer n.roster.Lock(request.JobID)()
+	j, err := n.admit(ctx, request.JobID, request.Options)
 	if err != nil {
 		return nil, err
 	}
-	if t == nil {
+	if j == nil {
 		return &share.Grant{}, nil
 	}
-	if t.requeued {
+	if j.Requeued {
 		return nil, refusal{errors.New("the job has gone back to the queue")}
 	}
-	err = n.establish(ctx, t)
+	grant, err := n.grantFor(ctx, j)
 	if errors.Is(err, mig.ErrNoRoom) {
-		return nil, n.noRoom(ctx, t, request.Batch, err)
+		reason, err := n.waiting.NoRoom(ctx, j, request.Batch, err)
+		if reason != "" {
+			err = refusal{errors.New(reason)}
+		}
+		return nil, err
 	}
 	if err != nil {
 		return nil, err
 	}
-	grant := t.grant
-	if grant.Warning == "" && !request.Batch && asksOtherwise(request.Options, n.snapshot(t)) {
+	if grant.Warning == "" && !request.Batch && asksOtherwise(request.Options, j) {
 		grant.Warning = "--gpu-share, --gpu-mode and --gpu-limit are for a whole job: this step keeps the job's."
 	}
-	if err := n.checkServer(ctx, t); err != nil {
-		grant.Warning = fmt.Sprintf("the job's MPS daemon cannot be restored (%v), so this step has no thread limit.", err)
-	}
+	n.modes.For(j).StepStarting(ctx, j, caller.PID, &grant)
 	return &grant, nil
 }
 
+// grantFor establishes the job if need be. A running job whose limits cannot be taken over goes on
+// with the grant that it has, as it would with no agent.
+func (n *Node) grantFor(ctx context.Context, j *roster.Job) (share.Grant, error) {
+	err := n.establish(ctx, j)
+	if err == nil {
+		return j.Grant, nil
+	}
+	earlier, _ := j.Dir.ReadGrant()
+	if earlier.Mode == "" || ctx.Err() != nil {
+		return share.Grant{}, err
+	}
+	earlier.Warning = fmt.Sprintf("the agent cannot take charge of the job's limits again (%v), so it does not check them.", err)
+	return earlier, nil
+}
+
 // asksOtherwise tells whether a step asks for what its job does not have.
-func asksOtherwise(step share.Options, job share.Run) bool {
+func asksOtherwise(step share.Options, j *roster.Job) bool {
 	const rounding = 1e-6
 	asked, _ := step.Parse()
 	part, _ := share.ParsePercent(step.Share)
 	bytes, _ := share.ParseSize(step.Share)
-	held := job.Allocations[0]
-	return asked.Mode != share.Auto && asked.Mode != job.Request.Mode ||
-		asked.Limit > 0 && asked.Limit != job.Request.Limit ||
-		part > held.Share+rounding || held.MemoryLimit != nil && bytes > *held.MemoryLimit
+	held := j.Allocation()
+	return asked.Mode != share.Auto && asked.Mode != j.Request.Mode ||
+		asked.Limit > 0 && asked.Limit != j.Request.Limit ||
+		part > held.Share+rounding ||
+		held.MemoryLimit != nil && bytes > *held.MemoryLimit
+}
+
+func (n *Node) taskStart(request api.Request) {
+	if j := n.roster.Job(request.JobID); j != nil {
+		n.modes.For(j).TaskStarting(j, request.PID)
+	}
+}
+
+// stepEnd runs when a step's last task has exited, and returns the lines to print after its output.
+func (n *Node) stepEnd(ctx context.Context, caller api.Caller, request api.Request) []string {
+	end := time.Now()
+	defer n.roster.Lock(request.JobID)()
+	j := n.roster.Job(request.JobID)
+	if j == nil {
+		return nil
+	}
+	n.modes.For(j).StepEnding(ctx, j, enforce.EndingStep{
+		Daemon: cmp.Or(request.PID, caller.PID), Batch: request.Batch, Failed: request.Failed,
+	})
+	// A batch job hears from us once, after its script, on the node that runs the script.
+	runsScript := j.Batch && len(j.Nodes) > 0 && j.Nodes[0] == n.Name
+	if runsScript && !request.Batch && len(j.Dir.Steps()) > 1 {
+		return nil
+	}
+	// A request that has waited for a hung agent comes from a step that is long gone.
+	if hasLiveStep(j) {
+		n.sampler.CatchUp(j, end)
+	}
+	if request.Batch && request.Failed {
+		for _, notify := range n.onScriptFailure {
+			notify(ctx, j)
+		}
+	}
+	return closingLines(j, request)
+}
+
+func closingLines(j *roster.Job, request api.Request) []string {
+	var lines []string
+	for _, note := range j.TakeUntoldNotes() {
+		saidByInterposer := note.Kind == share.NoteOutOfMemory
+		if !saidByInterposer && !strings.Contains(j.Grant.Warning, note.Text) {
+			lines = append(lines, note.Text)
+		}
+	}
+	a := j.Allocation()
+	if request.Failed && j.Page() == nil && a.MemoryLimit != nil {
+		lines = append(lines, fmt.Sprintf("if the job ran out of GPU memory: its limit is %s.", share.FormatSize(*a.MemoryLimit)))
+	}
+	if j.Settings.JobSummary && a.Mode != share.Observed && (request.Batch || !j.Batch) {
+		lines = append(lines, advice.Lines(j.Record())...)
+	}
+	return lines
 }
 
 // ownGrant returns the grant of the job that the caller's process is in. An ssh login that
 // pam_slurm_adopt has put into a job passes no SPANK callback, and can get its limits only this way.
 func (n *Node) ownGrant(caller api.Caller) *share.Grant {
 	var census monitor.Census
-	for _, t := range n.allTenants() {
-		within := func(step jobdir.Step) bool { return slices.Contains(census.Members(step), caller.PID) }
-		if n.snapshot(t).UID != caller.UID || !slices.ContainsFunc(t.dir.Steps(), within) {
+	holdsCaller := func(step jobdir.Step) bool { return slices.Contains(census.Members(step), caller.PID) }
+	for _, j := range n.roster.Jobs() {
+		if j.UID != caller.UID || !slices.ContainsFunc(j.Dir.Steps(), holdsCaller) {
 			continue
 		}
-		if grant, ok := t.dir.ReadGrant(); ok {
+		if grant, ok := j.Dir.ReadGrant(); ok {
 			return &grant
 		}
 	}

@@ -1,0 +1,111 @@
+// Package grow warns a job that will outgrow its share, and restarts it with a larger one if it asked for that.
+package grow
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"cotenant/agent/growth"
+	"cotenant/agent/internal/roster"
+	"cotenant/agent/internal/watch"
+	"cotenant/agent/share"
+	"cotenant/agent/slurm"
+)
+
+// Controller is what growing a job asks of Slurm.
+type Controller interface {
+	Job(ctx context.Context, id uint32, node string) (slurm.Job, error)
+	Queue(ctx context.Context, ids []uint32) (map[uint32]slurm.Entry, error)
+	Update(ctx context.Context, displayID string, changes ...string) error
+	Requeue(ctx context.Context, job slurm.Job, force bool) error
+	MayResize(ctx context.Context, job slurm.Job, count int) error
+	Resize(ctx context.Context, job slurm.Job, count int) error
+}
+
+// Watcher watches the shares that have a memory limit.
+type Watcher struct {
+	Node  *roster.Roster
+	Slurm Controller
+}
+
+type watched struct {
+	Watcher
+	job     *roster.Job
+	limit   uint64
+	tracker growth.Tracker
+
+	// While warned is set, deadline belongs to the task that gives the warning, and otherwise to the observer.
+	warned   atomic.Bool
+	deadline time.Time
+}
+
+// Watch begins to follow the job's memory.
+func (w Watcher) Watch(j *roster.Job) watch.Observer {
+	limit := j.Allocation().MemoryLimit
+	if limit == nil || !j.HoldsShare() {
+		return nil
+	}
+	return (&watched{Watcher: w, job: j, limit: *limit, deadline: j.Deadline}).observe
+}
+
+func (w *watched) observe(ctx context.Context, o *watch.Observation) {
+	if o.Sample.GPUMemory == nil {
+		return
+	}
+	held := uint64(*o.Sample.GPUMemory)
+	if o.Kernels != nil {
+		held = o.MeteredMemory // The limit is counted in this.
+	}
+	w.tracker.WarmUp = w.job.Settings.Memory.GrowthWarmUp
+	w.tracker.Add(o.Sample.Time.Sub(w.job.Start), held)
+	if w.warned.Load() {
+		return
+	}
+	var remaining time.Duration
+	if !w.deadline.IsZero() {
+		remaining = time.Until(w.deadline)
+	}
+	if forecast, overflows := w.tracker.Forecast(w.limit, remaining); overflows {
+		w.warned.Store(true)
+		w.Node.Tasks.Go(func() { w.warn(ctx, forecast.PeakBytes) })
+	}
+}
+
+// warn first checks the deadline that the forecast assumed. An admin may have moved it, and an agent
+// that was restarted does not know it.
+func (w *watched) warn(ctx context.Context, peak uint64) {
+	j := w.job
+	defer w.Node.Lock(j.JobID)()
+	if j.Stage() != roster.Running {
+		return
+	}
+	job, err := w.Slurm.Job(ctx, j.JobID, w.Node.Name)
+	if err == nil && !job.Deadline.Equal(w.deadline) {
+		w.deadline = job.Deadline
+		w.warned.Store(false) // The next sample forecasts again.
+		return
+	}
+	if !w.deadline.IsZero() && time.Now().After(w.deadline) {
+		return // Slurm looks at time limits only twice a minute, and is about to end the job.
+	}
+	j.Note(share.NoteGrowth, "the job's GPU memory is growing towards an estimated %s, past its limit of %s.",
+		share.FormatSize(peak), share.FormatSize(w.limit))
+	w.restartLarger(ctx, j, peak)
+	if !j.Requeued && err == nil {
+		// The job's output hears from us only at its end, which may be too late.
+		_ = w.Slurm.Update(ctx, job.DisplayID, job.Remark("GPU memory is forecast to outgrow the share"))
+	}
+}
+
+// ScriptFailed restarts a job whose script failed after running out of GPU memory. A refused
+// allocation alone is not enough, since frameworks often catch one and carry on. The caller holds the job's lock.
+func (w Watcher) ScriptFailed(ctx context.Context, j *roster.Job) {
+	run := j.Record()
+	switch kernels := run.Usage.Kernels; {
+	case kernels != nil && kernels.Refusals > 0:
+		w.restartLarger(ctx, j, kernels.LargestRefused)
+	case run.HasNote(share.NoteWatchdog) && run.Usage.GPUMemory != nil:
+		w.restartLarger(ctx, j, uint64(run.Usage.GPUMemory.Peak))
+	}
+}

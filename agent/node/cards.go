@@ -1,0 +1,91 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"github.com/sirupsen/logrus"
+
+	"cotenant/agent/gpu"
+	"cotenant/agent/internal/moderule"
+	"cotenant/agent/internal/roster"
+	"cotenant/agent/share"
+	"cotenant/agent/slurm"
+)
+
+// inventory is what the node asks of Slurm when it starts. It needs no answer from slurmctld.
+type inventory interface {
+	Devices(ctx context.Context, node string) ([]slurm.Device, error)
+	Version(ctx context.Context) (slurm.Version, error)
+}
+
+// findCards joins Slurm's list of GPUs to NVML's, by device file.
+func findCards(ctx context.Context, parts Parts, inventory inventory) ([]*roster.Card, error) {
+	listed, err := inventory.Devices(ctx, parts.Name)
+	if err != nil {
+		return nil, err
+	}
+	version, err := inventory.Version(ctx)
+	doubleBooksUntyped := err == nil && version.Before(slurm.Version{23, 11, 5})
+
+	devices := parts.Driver.Devices()
+	var cards []*roster.Card
+	for position, gres := range listed {
+		at := slices.IndexFunc(devices, func(d *gpu.Device) bool { return filepath.Base(gres.File) == fmt.Sprint("nvidia", d.Minor) })
+		if at < 0 {
+			parts.Log.Warnf("Slurm's GPU %s is no whole NVIDIA GPU: jobs on it are not recorded, and shares of it are refused", gres.File)
+			continue
+		}
+		c := &roster.Card{Device: devices[at], GRES: gres, Position: position}
+		if shared := gres.Counts["shard"]+gres.Counts["mps"] > 0; shared {
+			c.MayBeDoubleBooked = doubleBooksUntyped && gres.Type == ""
+			warnOfHazards(c, parts.Log)
+		}
+		cards = append(cards, c)
+	}
+	if len(cards) == 0 {
+		return nil, fmt.Errorf("none of NVML's %d GPUs is in Slurm's GRES for %s: check gres.conf with `slurmd -G`", len(devices), parts.Name)
+	}
+	if cause := cards[0].NoProcesses; cause != nil {
+		parts.Log.Error(cause)
+	}
+	return cards, nil
+}
+
+func warnOfHazards(c *roster.Card, log logrus.FieldLogger) {
+	if c.MayBeDoubleBooked {
+		log.Warnf("Slurm before 23.11.5 can give out %s whole and as shares at once: give it a Type= in gres.conf", c.GRES.File)
+	}
+	if c.Exclusive() {
+		log.Warnf("%s admits one context at a time, so a second user's or a time-sliced job will fail: run `nvidia-smi -i %s -c DEFAULT`",
+			c.GRES.File, c.UUID)
+	}
+}
+
+// modeOf is the mode that a card's jobs have set, or "" if it is idle and not in MIG mode.
+func (n *Node) modeOf(c *roster.Card) share.Mode {
+	if c.InMIGMode() {
+		return share.MIG
+	}
+	var mode share.Mode
+	for _, j := range n.roster.JobsOn(c) {
+		mode = moderule.GPUMode(mode, j.AllocationOn(c).Mode)
+	}
+	return mode
+}
+
+// awaitedGPUs lists the cards on which a whole-GPU job may get a grant, so that its prolog must wait
+// for us. Releases of Slurm differ in which of a GPU's two numbers they give a prolog.
+func (n *Node) awaitedGPUs() []int {
+	numbers := []int{}
+	for _, c := range n.roster.Cards {
+		cfg := n.roster.SettingsFor(c)
+		metered := cfg.Interposer.Enabled && cfg.Interposer.WholeGPUs
+		if !cfg.ObserveOnly && (c.InMIGMode() || c.MayBeDoubleBooked || metered) {
+			numbers = append(numbers, c.Position, c.Minor)
+		}
+	}
+	return numbers
+}
