@@ -19,6 +19,7 @@ import (
 	"cotenant/agent/cpu"
 	"cotenant/agent/gpu"
 	"cotenant/agent/internal/roster"
+	"cotenant/agent/monitor"
 	"cotenant/agent/slurm"
 	"cotenant/db"
 )
@@ -58,15 +59,15 @@ type Node struct {
 
 // New finds the node's GPUs and picks up the jobs that an earlier agent left.
 func New(ctx context.Context, cfg config.Config, parts Parts) (*Node, error) {
-	return newNode(ctx, cfg, parts, parts.Slurm)
+	return newNode(ctx, cfg, parts, parts.Slurm, monitor.CgroupRoot)
 }
 
-func newNode(ctx context.Context, cfg config.Config, parts Parts, cluster cluster) (*Node, error) {
+func newNode(ctx context.Context, cfg config.Config, parts Parts, cluster cluster, cgroupRoot string) (*Node, error) {
 	cards, err := findCards(ctx, parts, cluster)
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{Parts: parts, controller: cluster, roster: roster.New(parts.Name, cards, cfg, parts.Log)}
+	n := &Node{Parts: parts, controller: cluster, roster: roster.New(parts.Name, cgroupRoot, cards, cfg, parts.Log)}
 	n.wire(ctx, cluster)
 	n.resume(ctx)
 	return n, nil

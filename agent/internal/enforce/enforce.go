@@ -1,5 +1,5 @@
 // Package enforce says what a mode must do for the node. Each mode is a package below this one,
-// with its own state and locks, and the suite in this package's tests holds all of them to the contract.
+// with its own state and locks, and agent/node/contract_test.go holds every wired one to the contract.
 package enforce
 
 import (

@@ -13,7 +13,6 @@ import (
 	"cotenant/agent/cpu/loans"
 	"cotenant/agent/internal/loop"
 	"cotenant/agent/internal/roster"
-	"cotenant/agent/monitor"
 	"cotenant/agent/share"
 )
 
@@ -120,8 +119,8 @@ func (l *Lender) isOn() bool { return l.node.Settings().CPU.Lend }
 // Run makes and recalls loans until ctx ends, and then ends them all.
 func (l *Lender) Run(ctx context.Context) {
 	l.mu.Lock()
-	l.keeper = loans.NewKeeper(monitor.CgroupRoot, l.node.Name)
-	l.refusal = loans.Check(monitor.CgroupRoot)
+	l.keeper = loans.NewKeeper(l.node.CgroupRoot, l.node.Name)
+	l.refusal = loans.Check(l.node.CgroupRoot)
 	l.mu.Unlock()
 	for ctx.Err() == nil {
 		loop.Pause(ctx, l.review())

@@ -73,7 +73,7 @@ func (l *Lender) locate(j *roster.Job, p *party) {
 	}
 	p.barred = l.refusal
 	if steps := j.Dir.Steps(); p.barred == nil && len(steps) > 0 && steps[0].Cgroups != "" {
-		p.cpuset, p.barred = loans.Locate(monitor.CgroupRoot, steps[0].Cgroups)
+		p.cpuset, p.barred = loans.Locate(l.node.CgroupRoot, steps[0].Cgroups)
 		if p.barred != nil {
 			l.logRefusal(p.barred)
 		}

@@ -18,10 +18,11 @@ import (
 
 // Roster is one node's cards and jobs. Its fields do not change once the node runs.
 type Roster struct {
-	Name   string // Slurm's name for the node
-	RunDir string
-	Cards  []*Card // in Slurm's order
-	Log    logrus.FieldLogger
+	Name       string // Slurm's name for the node
+	RunDir     string
+	CgroupRoot string  // where the cgroups that the node changes are mounted
+	Cards      []*Card // in Slurm's order
+	Log        logrus.FieldLogger
 	// Tasks runs every goroutine that the agent must wait for before it closes the database.
 	Tasks loop.Group
 
@@ -33,8 +34,8 @@ type Roster struct {
 }
 
 // New returns a roster with no jobs.
-func New(name string, cards []*Card, cfg config.Config, log logrus.FieldLogger) *Roster {
-	r := &Roster{Name: name, RunDir: cfg.RunDir, Cards: cards, Log: log, locked: map[uint32]chan struct{}{}}
+func New(name, cgroupRoot string, cards []*Card, cfg config.Config, log logrus.FieldLogger) *Roster {
+	r := &Roster{Name: name, RunDir: cfg.RunDir, CgroupRoot: cgroupRoot, Cards: cards, Log: log, locked: map[uint32]chan struct{}{}}
 	r.Reload(cfg)
 	return r
 }

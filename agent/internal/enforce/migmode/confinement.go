@@ -42,7 +42,7 @@ func (c *confinement) prepareLocked() error {
 	}
 	confiner, err := confine.New(confine.Config{
 		DriverRoot: c.node.Settings().DriverRoot, RulesDir: filepath.Join(c.node.RunDir, "confine"),
-		NodeName: c.node.Name, GPUMinors: minors, DenyMonitor: c.node.Settings().MIG.DenyMonitor,
+		CgroupRoot: c.node.CgroupRoot, NodeName: c.node.Name, GPUMinors: minors, DenyMonitor: c.node.Settings().MIG.DenyMonitor,
 	})
 	if err != nil {
 		return err

@@ -1,0 +1,114 @@
+package node
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"cotenant/agent/share"
+	"cotenant/agent/slurm"
+)
+
+// scriptedSlurm answers as the test has set it up. The end-to-end suite covers the real one.
+type scriptedSlurm struct {
+	devices    []slurm.Device
+	privateShm string
+
+	mu       sync.Mutex
+	jobs     map[uint32]slurm.Job
+	failures map[string]error // by method
+	calls    []string
+}
+
+func (s *scriptedSlurm) call(method string, details ...string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.calls = append(s.calls, strings.Join(append([]string{method}, details...), " "))
+	return s.failures[method]
+}
+
+// count tells how many calls have begun with these words.
+func (s *scriptedSlurm) count(start string) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(slices.DeleteFunc(slices.Clone(s.calls), func(call string) bool { return !strings.HasPrefix(call, start) }))
+}
+
+func (s *scriptedSlurm) fail(method string, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.failures[method] = err
+}
+
+func (s *scriptedSlurm) edit(change func(jobs map[uint32]slurm.Job)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change(s.jobs)
+}
+
+func (s *scriptedSlurm) snapshot() (jobs map[uint32]slurm.Job) {
+	s.edit(func(all map[uint32]slurm.Job) { jobs = maps.Clone(all) })
+	return jobs
+}
+
+func (s *scriptedSlurm) Job(_ context.Context, id uint32, _ string) (slurm.Job, error) {
+	if err := s.call("Job"); err != nil {
+		return slurm.Job{}, err
+	}
+	job, known := s.snapshot()[id]
+	if !known {
+		return job, slurm.ErrNoJob
+	}
+	job.GPUs = slices.Clone(job.GPUs)
+	return job, nil
+}
+
+func (s *scriptedSlurm) Active(context.Context, string, []uint32) (map[uint32]int, error) {
+	active := map[uint32]int{}
+	for id, job := range s.snapshot() {
+		active[id] = job.Restart
+	}
+	return active, s.call("Active")
+}
+
+func (s *scriptedSlurm) Queue(context.Context, []uint32) (map[uint32]slurm.Entry, error) {
+	queue := map[uint32]slurm.Entry{}
+	for id, job := range s.snapshot() {
+		queue[id] = slurm.Entry{State: job.State, Nodes: job.Nodes}
+	}
+	return queue, s.call("Queue")
+}
+
+func (s *scriptedSlurm) Node(_ context.Context, name string) (slurm.Node, error) {
+	return slurm.Node{Name: name, CPUs: 16, Threads: 1}, s.call("Node")
+}
+
+func (s *scriptedSlurm) Nodes(context.Context, ...string) ([]slurm.Node, error) {
+	return nil, s.call("Nodes")
+}
+
+func (s *scriptedSlurm) Settings(context.Context) (map[string]string, error) {
+	return map[string]string{"ClusterName": "test"}, s.call("Settings")
+}
+
+func (s *scriptedSlurm) Devices(context.Context, string) ([]slurm.Device, error) {
+	return s.devices, nil
+}
+
+func (s *scriptedSlurm) Version(context.Context) (slurm.Version, error) {
+	return slurm.Version{24, 11, 0}, nil
+}
+
+func (s *scriptedSlurm) PrivateShm(context.Context, string) (string, error) { return s.privateShm, nil }
+
+func (s *scriptedSlurm) Update(_ context.Context, _ string, changes ...string) error {
+	return s.call("Update", changes...)
+}
+
+func (s *scriptedSlurm) Requeue(context.Context, slurm.Job, bool) error     { return s.call("Requeue") }
+func (s *scriptedSlurm) MayResize(context.Context, slurm.Job, int) error    { return s.call("MayResize") }
+func (s *scriptedSlurm) Resize(context.Context, slurm.Job, int) error       { return s.call("Resize") }
+func (s *scriptedSlurm) Drain(context.Context, string, string) error        { return s.call("Drain") }
+func (s *scriptedSlurm) Publish(context.Context, string, share.Offer) error { return s.call("Publish") }
