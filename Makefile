@@ -42,7 +42,8 @@ test:
 	@.ci/deps --test
 	@.ci/fetch-nvidia
 	@$(MAKE) --no-print-directory -s -j2
-	$(GO) test -count=1 -timeout 20m $$($(GO) list ./... | grep -v /sandbox/e2e)
+	$(GO) test -count=1 -timeout 20m $$($(GO) list ./... | grep -Ev '/sandbox/e2e|/agent/(node|internal/watch)$$')
+	$(GO) test -count=1 -race ./agent/node ./agent/internal/watch
 	$(GO) test -count=1 -timeout 20m -parallel $(CLUSTERS_AT_ONCE) ./sandbox/e2e
 
 # Clusters mostly wait for Slurm's scheduler, so more of them than cores is quicker.

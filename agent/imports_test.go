@@ -56,3 +56,19 @@ func TestImportsPointOneWay(t *testing.T) {
 		}
 	}
 }
+
+func TestShippedProgramsLinkNoTestHelper(t *testing.T) {
+	graph := imports(t, "Deps")
+	for _, program := range []string{"spank/step", "cmd/cotenant-hook", "cmd/cotenant", "cmd/cotenantd", "cmd/cotenant-selftest"} {
+		linked := graph["cotenant/"+program]
+		if len(linked) == 0 {
+			t.Errorf("%s is missing", program)
+		}
+		for _, path := range linked {
+			isHelper := strings.HasPrefix(path, "cotenant/") && strings.HasSuffix(path, "test") && path != "cotenant/agent/selftest"
+			if isHelper || path == "testing" || strings.HasPrefix(path, "cotenant/sandbox") {
+				t.Errorf("%s links %s", program, path)
+			}
+		}
+	}
+}

@@ -254,6 +254,7 @@ func TestAMachineWhoseCoresAreUnknown(t *testing.T) {
 	r.run()
 	id := r.submit(noOptions, shards(plainCard, 2))
 	r.awaitSamples(id, 2)
+	r.awaitSamples(r.submit(noOptions, whole(migCard)), 2)
 	if grant := r.grant(id); grant.Mode != share.Timeslice || len(grant.CPUs) > 0 || r.roster.Job(id).Stage() != roster.Running {
 		t.Errorf("%+v", grant)
 	}

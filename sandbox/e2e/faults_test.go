@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -15,6 +16,7 @@ import (
 	_ "github.com/mattn/go-sqlite3"
 	"github.com/prometheus/procfs"
 
+	"cotenant/agent/api"
 	"cotenant/agent/share"
 	"cotenant/sandbox/cluster"
 )
@@ -359,4 +361,36 @@ func TestSoak(t *testing.T) {
 	if memory > earlyMemory+8*share.MiB || files > earlyFiles+8 {
 		t.Error("the agent leaks")
 	}
+}
+
+func TestAHungAgent(t *testing.T) {
+	r := start(t)
+	held := r.submit("--gres=shard:2", "gpuload touch=up wait=done")
+	r.awaitFiles("up")
+	agent := r.PID(cluster.AgentName(r.NodeNames[0]))
+	must(t, r.machine().Freeze(agent))
+	t.Cleanup(func() { _ = syscall.Kill(agent, syscall.SIGCONT) })
+	r.want(r.sh("srun --gres=gpu:1 echo ran"), "ran")
+	r.touch("done")
+	r.finish(held, "COMPLETED")
+	r.awaitEmptyQueue()
+	ended := time.Now()
+	r.await("the hang to outlast the job", func() bool { return time.Since(ended) > 5*time.Second })
+	must(t, syscall.Kill(agent, syscall.SIGCONT))
+
+	var run share.Run
+	r.await("the run's end", func() bool {
+		request := api.Request{Op: api.Runs}
+		reply, err := api.Call(t.Context(), api.Socket(r.RunDir(r.NodeNames[0])), request)
+		must(t, err)
+		at := slices.IndexFunc(reply.Runs.Runs, func(run share.Run) bool { return run.DisplayID == held && run.End != nil })
+		if at >= 0 {
+			run = reply.Runs.Runs[at]
+		}
+		return at >= 0
+	})
+	if run.End.After(ended) || run.Usage.Seconds > ended.Sub(run.Start).Seconds() {
+		t.Errorf("the job had ended by %v, but its record ends at %v, with %.0f s of samples", ended, run.End, run.Usage.Seconds)
+	}
+	r.wantNothingLeft()
 }
