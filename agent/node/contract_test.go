@@ -90,7 +90,7 @@ func TestReleasingTwiceDoesNoHarm(t *testing.T) {
 }
 
 func TestReleasingOneJobSparesItsNeighbour(t *testing.T) {
-	eachMode(t, func(t *testing.T, r *rig, id uint32) {
+	eachMode(t, func(_ *testing.T, r *rig, id uint32) {
 		before := r.termsOf(id)
 		c := modeCases[before.Grant.Mode]
 		neighbour := r.submit(c.options, c.gpu)
