@@ -2,31 +2,16 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include "plugin.h"
 
-#define TIMEOUT_SECONDS 5
-/* A job that failed and may grow is requeued while its step waits, which takes several calls to slurmctld. */
-#define GROWTH_TIMEOUT_SECONDS 45
 #define REPLY_MAX (256 * 1024)
 
-static void put_text(FILE *json, const char *key, const char *text)
-{
-	if (!text)
-		return;
-	fprintf(json, "\"%s\":\"", key);
-	for (const unsigned char *letter = (const unsigned char *)text; *letter; letter++)
-		if (*letter < ' ' || *letter == '"' || *letter == '\\')
-			fprintf(json, "\\u%04x", *letter);
-		else
-			fputc(*letter, json);
-	fputs("\",", json);
-}
-
-static const char *boolean(int value)
+static const char *boolean(bool value)
 {
 	return value ? "true" : "false";
 }
@@ -38,28 +23,36 @@ static bool send_all(int agent, const char *text, size_t length)
 
 		if (sent < 0 && errno != EINTR)
 			return false;
-		if (sent > 0)
-			text += sent, length -= sent;
+		if (sent > 0) {
+			text += sent;
+			length -= sent;
+		}
 	}
 	return true;
 }
 
-static bool send_request(int agent, const struct step_request *step, struct call call)
+char *format_request(struct call call)
 {
 	char *text = NULL;
 	size_t length = 0;
 	FILE *json = open_memstream(&text, &length);
 
 	if (!json)
-		return false;
-	fprintf(json, "{\"op\":\"%s\",\"records\":true,\"job_id\":%u,\"batch\":%s,\"pid\":%d,\"failed\":%s,\"options\":{", call.op,
-		step->job_id, boolean(step->batch), call.pid, boolean(call.failed));
-	put_text(json, "share", step->share);
-	put_text(json, "mode", step->mode);
-	put_text(json, "limit", step->limit);
-	put_text(json, "interposer", step->interposer);
-	fprintf(json, "\"grow\":%s}}\n", boolean(step->grow));
-	bool sent = fclose(json) == 0 && send_all(agent, text, length);
+		return NULL;
+	fprintf(json, "{\"op\":\"%s\",\"records\":true,\"job_id\":%u,\"batch\":%s,\"pid\":%d,\"failed\":%s,\"options\":",
+		call.op, call.job_id, boolean(call.batch), call.pid, boolean(call.failed));
+	options_put_json(json);
+	fputs("}\n", json);
+	if (fclose(json) == 0)
+		return text;
+	free(text);
+	return NULL;
+}
+
+static bool send_request(int agent, struct call call)
+{
+	char *text = format_request(call);
+	bool sent = text && send_all(agent, text, strlen(text));
 
 	free(text);
 	return sent;
@@ -86,13 +79,13 @@ static char *read_records(int agent)
 	return NULL;
 }
 
-char *call_agent(const struct step_request *step, struct call call)
+char *call_agent(const char *run_dir, struct call call, int timeout_ms)
 {
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
-	struct timeval timeout = {.tv_sec = call.failed && step->batch && step->grow ? GROWTH_TIMEOUT_SECONDS : TIMEOUT_SECONDS};
+	struct timeval timeout = {.tv_sec = timeout_ms / 1000, .tv_usec = timeout_ms % 1000 * 1000};
 	char *records = NULL;
 
-	if (snprintf(address.sun_path, sizeof address.sun_path, "%s/agent.sock", step->run_dir) >= (int)sizeof address.sun_path)
+	if (snprintf(address.sun_path, sizeof address.sun_path, "%s/agent.sock", run_dir) >= (int)sizeof address.sun_path)
 		return NULL;
 	int agent = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
 
@@ -100,7 +93,7 @@ char *call_agent(const struct step_request *step, struct call call)
 		return NULL;
 	if (setsockopt(agent, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout) == 0 && /* it bounds connect too */
 	    setsockopt(agent, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout) == 0 &&
-	    connect(agent, (struct sockaddr *)&address, sizeof address) == 0 && send_request(agent, step, call))
+	    connect(agent, (struct sockaddr *)&address, sizeof address) == 0 && send_request(agent, call))
 		records = read_records(agent);
 	close(agent);
 	return records;

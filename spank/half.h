@@ -4,6 +4,17 @@
 
 #include <stdint.h>
 
+/*
+ * The cgo half's entry. request is the JSON of a step_start call, and answered says whether the agent
+ * replied when the C half made that call. It returns records.
+ */
+#define AWAIT_GRANT "cotenant_await_grant"
+typedef char *await_grant_fn(const char *run_dir, const char *node, const char *request, int answered);
+
+/*
+ * The first release's C half passes this to cotenant_wait_for_grant instead. A site that built that
+ * half for its own Slurm may still run it, so the layout never changes.
+ */
 struct step_request {
 	const char *run_dir;
 	const char *node;

@@ -3,22 +3,26 @@
 
 #include <slurm/spank.h>
 #include <stdbool.h>
+#include <stdio.h>
 
 #include "half.h"
 
 /* options.c: the --gpu-* options. */
-enum option { OPTION_SHARE, OPTION_MODE, OPTION_LIMIT, OPTION_GROW, OPTION_INTERPOSER, OPTION_COUNT };
 void options_register(spank_t spank);
-const char *option_value(enum option option); /* NULL if it was not given */
+bool option_given(const char *key); /* as in "share" */
+void options_put_json(FILE *json);
 void options_pass_to_prolog(spank_t spank);
 void options_hide_from_task(spank_t spank);
 
-/* call.c: one call to the agent. It returns records for the caller to free, or NULL if none came. */
+/* call.c: one call to the agent. The caller frees what these return, which is NULL after a failure. */
 struct call {
 	const char *op;
-	int pid, failed;
+	uint32_t job_id;
+	bool batch, failed;
+	int pid;
 };
-char *call_agent(const struct step_request *step, struct call call);
+char *format_request(struct call call);
+char *call_agent(const char *run_dir, struct call call, int timeout_ms); /* returns records */
 
 /* step.c: the callbacks in slurmstepd. */
 void step_start(spank_t spank, const char *run_dir);

@@ -14,15 +14,22 @@
 #define GO_HALF "libcotenant_step.so"
 #define DIR_MAX 512
 
+/* These bound a call to an agent that hangs. A job whose limits do not depend on the answer gets the brief one. */
+#define TIMEOUT_MS 5000
+#define BRIEF_TIMEOUT_MS 500
+/* A job that failed and may grow is requeued while its step waits, which takes several calls to slurmctld. */
+#define GROWTH_TIMEOUT_MS 45000
+
 static struct {
-	struct step_request request;
+	uint32_t job_id;
+	bool batch;
 	char run_dir[DIR_MAX];
 	char note[PATH_MAX]; /* where the agent learns of this step */
 	const char *grant;   /* records, or NULL for a job that we leave alone */
 	char failure[1024];  /* why there is no grant though there should be one */
 	pid_t daemon;        /* with contain_spank, later callbacks run in its children */
 	uint32_t tasks_forked, tasks_exited;
-	int failed;
+	bool failed;
 } step;
 
 static bool job_has_variable(spank_t spank, const char *name)
@@ -36,11 +43,11 @@ static bool job_has_file(const char *name)
 {
 	char path[PATH_MAX];
 
-	snprintf(path, sizeof path, "%s/jobs/%u/%s", step.run_dir, step.request.job_id, name);
+	snprintf(path, sizeof path, "%s/jobs/%u/%s", step.run_dir, step.job_id, name);
 	return access(path, F_OK) == 0;
 }
 
-/* Slurm's variables show that a grant is missing. Only the agent, or Slurm, can say that one is due. */
+/* Slurm sets these variables for a share. Any job can inherit them, so they are only a reason to ask. */
 static bool seems_to_hold_share(spank_t spank)
 {
 	if (job_has_variable(spank, "SLURM_SHARDS_ON_NODE"))
@@ -67,6 +74,11 @@ static void set_run_dir(const char *pattern)
 		snprintf(step.run_dir, sizeof step.run_dir, "%s", pattern);
 }
 
+static struct call new_call(const char *op, int pid)
+{
+	return (struct call){.op = op, .job_id = step.job_id, .batch = step.batch, .failed = step.failed, .pid = pid};
+}
+
 static void *load_go_half(void)
 {
 	char path[PATH_MAX];
@@ -79,13 +91,18 @@ static void *load_go_half(void)
 }
 
 /* The cgo half waits for an agent that is busy or down, and applies on_agent_down. */
-static const char *wait_for_grant(void)
+static const char *wait_for_grant(struct call call, bool answered)
 {
 	void *half = load_go_half();
-	char *(*wait)(struct step_request *) = half ? dlsym(half, "cotenant_wait_for_grant") : NULL;
+	await_grant_fn *await_grant = half ? dlsym(half, AWAIT_GRANT) : NULL;
 
-	if (wait)
-		return wait(&step.request);
+	if (await_grant) {
+		char *request = format_request(call);
+		const char *grant = await_grant(step.run_dir, node_name(), request, answered);
+
+		free(request);
+		return grant;
+	}
 	const char *cause = dlerror();
 
 	snprintf(step.failure, sizeof step.failure,
@@ -96,34 +113,25 @@ static const char *wait_for_grant(void)
 
 void step_start(spank_t spank, const char *run_dir)
 {
-	uint32_t job_id = 0, step_id = 0;
+	uint32_t step_id = 0;
 
-	spank_get_item(spank, S_JOB_ID, &job_id);
+	spank_get_item(spank, S_JOB_ID, &step.job_id);
 	spank_get_item(spank, S_JOB_STEPID, &step_id);
 	set_run_dir(run_dir);
 	step.daemon = getpid();
-	step.request = (struct step_request){
-		.run_dir = step.run_dir,
-		.node = node_name(),
-		.job_id = job_id,
-		.batch = step_id == SLURM_BATCH_SCRIPT,
-		.share = option_value(OPTION_SHARE),
-		.mode = option_value(OPTION_MODE),
-		.limit = option_value(OPTION_LIMIT),
-		.interposer = option_value(OPTION_INTERPOSER),
-		.grow = option_value(OPTION_GROW) != NULL,
-	};
+	step.batch = step_id == SLURM_BATCH_SCRIPT;
 	if (step_id == SLURM_EXTERN_CONT || !(job_has_file("grant") || seems_to_hold_share(spank)))
 		return;
 
-	char *answer = call_agent(&step.request, (struct call){.op = "step_start"});
+	struct call call = new_call("step_start", 0);
+	char *answer = call_agent(step.run_dir, call, seems_to_hold_share(spank) ? TIMEOUT_MS : BRIEF_TIMEOUT_MS);
 
 	if (record_find(answer, RECORD_GRANT)) {
 		step.grant = answer;
 		return;
 	}
+	step.grant = wait_for_grant(call, answer != NULL);
 	free(answer);
-	step.grant = wait_for_grant();
 }
 
 /* Only a job with a GPU has a folder, so for any other this costs one failed open. */
@@ -131,7 +139,7 @@ static void note_step(pid_t task)
 {
 	char text[8192];
 
-	snprintf(step.note, sizeof step.note, "%s/jobs/%u/steps/%d", step.run_dir, step.request.job_id, step.daemon);
+	snprintf(step.note, sizeof step.note, "%s/jobs/%u/steps/%d", step.run_dir, step.job_id, step.daemon);
 	int note = open(step.note, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
 
 	if (note < 0) {
@@ -166,10 +174,10 @@ void step_task_forked(spank_t spank)
 	spank_get_item(spank, S_TASK_PID, &task); /* the extern step has none */
 	note_step(task);
 	snprintf(rules, sizeof rules, "%s/confine", step.run_dir);
-	if (cotenant_confine(rules, step.request.job_id, task, why, sizeof why) != 0)
-		slurm_info("cotenant: job %u is not kept from other jobs' MIG instances: %s", step.request.job_id, why);
+	if (cotenant_confine(rules, step.job_id, task, why, sizeof why) != 0)
+		slurm_info("cotenant: job %u is not kept from other jobs' MIG instances: %s", step.job_id, why);
 	if (in_mode("mig") && task) /* the agent opens the instance to the task's cgroup */
-		free(call_agent(&step.request, (struct call){.op = "task_start", .pid = task}));
+		free(call_agent(step.run_dir, new_call("task_start", task), TIMEOUT_MS));
 }
 
 int step_task_init(spank_t spank)
@@ -178,7 +186,7 @@ int step_task_init(spank_t spank)
 	bool holds_share = record_find(step.grant, RECORD_MODE) || (step.grant && seems_to_hold_share(spank));
 	int task = 0;
 
-	if (!refusal && option_value(OPTION_SHARE) && !holds_share)
+	if (!refusal && option_given("share") && !holds_share)
 		refusal = "--gpu-share was given, but Slurm allocated no share. It is an option for a new job, and needs "
 			  "cotenant's submit filter in the site's job_submit.lua. Use --gres=shard:N, or ask your admin.";
 	spank_get_item(spank, S_TASK_ID, &task);
@@ -195,6 +203,13 @@ int step_task_init(spank_t spank)
 	return refusal ? -1 : 0;
 }
 
+static int step_end_timeout(void)
+{
+	if (in_mode("whole") || in_mode("observed")) /* only the closing lines are at stake */
+		return BRIEF_TIMEOUT_MS;
+	return step.failed && step.batch && option_given("grow") ? GROWTH_TIMEOUT_MS : TIMEOUT_MS;
+}
+
 /* Slurm is about to kill whatever the step left running, and the job's output is still open. */
 void step_task_exited(spank_t spank)
 {
@@ -205,7 +220,7 @@ void step_task_exited(spank_t spank)
 	if (++step.tasks_exited < step.tasks_forked)
 		return;
 	if (record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL)) {
-		char *answer = call_agent(&step.request, (struct call){.op = "step_end", .pid = step.daemon, .failed = step.failed});
+		char *answer = call_agent(step.run_dir, new_call("step_end", step.daemon), step_end_timeout());
 
 		for (const char *line = record_find(answer, RECORD_MESSAGE); line; line = record_next(line, RECORD_MESSAGE))
 			say(line);

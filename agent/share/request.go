@@ -33,7 +33,8 @@ func ParseMode(text string) (Mode, error) {
 }
 
 // Options are a job's --gpu-* options as typed. They come from the user's client, so they are
-// requests: none of them can raise a share.
+// requests: none of them can raise a share. Each field is a string or a bool, and its JSON name is
+// the option's key in spank/options.c.
 type Options struct {
 	Share      string `json:"share,omitempty"` // only steps give it: the job's own has become its allocation
 	Mode       string `json:"mode,omitempty"`

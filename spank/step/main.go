@@ -8,6 +8,7 @@ package main
 import "C"
 
 import (
+	"encoding/json"
 	"os"
 	"unsafe"
 
@@ -27,21 +28,38 @@ func restoreEnvironment() {
 	}
 }
 
+func answer(grant share.Grant) *C.char {
+	return (*C.char)(C.CBytes(api.Reply{Grant: &grant}.Records()))
+}
+
+//export cotenant_await_grant
+func cotenant_await_grant(runDir, node, request *C.char, answered C.int) *C.char { //nolint:revive // C's name
+	restoreEnvironment()
+	s := step{runDir: C.GoString(runDir), node: C.GoString(node), unanswered: answered == 0}
+	if err := json.Unmarshal([]byte(C.GoString(request)), &s.request); err != nil {
+		return answer(share.Grant{Refusal: "the plugin cannot read its own request (" + err.Error() + "). Tell your admin."})
+	}
+	s.request.Records = false
+	return answer(s.waitForGrant())
+}
+
+// cotenant_wait_for_grant is the entry for the first release's C half, which knows only these options.
+//
 //export cotenant_wait_for_grant
 func cotenant_wait_for_grant(request *C.struct_step_request) *C.char { //nolint:revive // C's name
 	restoreEnvironment()
-	grant := step{
-		runDir: C.GoString(request.run_dir),
-		node:   C.GoString(request.node),
-		request: api.Request{Op: api.StepStart, JobID: uint32(request.job_id), Batch: request.batch != 0, Options: share.Options{
-			Share:      C.GoString(request.share),
-			Mode:       C.GoString(request.mode),
-			Limit:      C.GoString(request.limit),
-			Grow:       request.grow != 0,
-			Interposer: C.GoString(request.interposer),
-		}},
-	}.waitForGrant()
-	return (*C.char)(C.CBytes(api.Reply{Grant: &grant}.Records()))
+	options := share.Options{
+		Share:      C.GoString(request.share),
+		Mode:       C.GoString(request.mode),
+		Limit:      C.GoString(request.limit),
+		Grow:       request.grow != 0,
+		Interposer: C.GoString(request.interposer),
+	}
+	return answer(step{
+		runDir:  C.GoString(request.run_dir),
+		node:    C.GoString(request.node),
+		request: api.Request{Op: api.StepStart, JobID: uint32(request.job_id), Batch: request.batch != 0, Options: options},
+	}.waitForGrant())
 }
 
 func main() {}

@@ -31,6 +31,8 @@ const (
 type step struct {
 	runDir, node string
 	request      api.Request
+	// unanswered says that the C half's own call got no reply: the agent is down or hangs.
+	unanswered bool
 }
 
 // waitForGrant returns what to apply to the step's tasks. It always has an answer, within a bounded time.
@@ -38,12 +40,30 @@ func (s step) waitForGrant() share.Grant {
 	settings := site.Load(site.Path())
 	dir := jobdir.For(s.runDir, s.request.JobID)
 	began, deadline := time.Now(), time.Now().Add(settings.AgentWait)
-	for confirmed := false; ; {
+	slurmAnswered := false
+	turnsOutToHoldNone := func() bool {
+		if slurmAnswered {
+			return false
+		}
+		var holds bool
+		holds, slurmAnswered = s.holdsShare(settings)
+		return slurmAnswered && !holds
+	}
+	if s.unanswered { // a job with no limits does not wait for a hung agent a second time
+		grant, granted := dir.ReadGrant()
+		if granted && (grant.Mode == share.Whole || grant.Mode == share.Observed) {
+			return grant
+		}
+		if !granted && (settings.ObserveOnly || turnsOutToHoldNone()) {
+			return share.Grant{}
+		}
+	}
+	for {
 		reply, err := s.ask(max(time.Until(deadline), callTimeout))
 		if err == nil && reply.Grant != nil {
 			return *reply.Grant
 		}
-		if err == nil { // it waits for room, or for slurmctld
+		if err == nil { // the agent is waiting for room, or for slurmctld
 			if time.Since(began) > longestWait {
 				return s.giveUp(settings, dir, fmt.Errorf("it was still at work after %v: is slurmctld down?", longestWait))
 			}
@@ -60,11 +80,8 @@ func (s step) waitForGrant() share.Grant {
 		if settings.ObserveOnly {
 			return share.Grant{}
 		}
-		if !confirmed && !granted {
-			var holds bool
-			if holds, confirmed = s.holdsShare(settings); confirmed && !holds {
-				return share.Grant{}
-			}
+		if !granted && turnsOutToHoldNone() {
+			return share.Grant{}
 		}
 		if time.Now().After(deadline) {
 			return s.giveUp(settings, dir, err)
