@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"sync"
 
 	_ "github.com/mattn/go-sqlite3" // the driver
 	"github.com/pressly/goose/v3"
@@ -24,42 +25,52 @@ const maxReaders = 4
 
 // DB is an open database. It is safe for concurrent use, and readers never hold up the writer.
 type DB struct {
+	path   string
+	mender *mender // nil unless the database mends itself
+
+	// mu is held for reading during each call, and for writing while the file is replaced.
+	mu      sync.RWMutex
 	writer  *sql.DB // one connection, so that writers queue here instead of polling SQLite's lock
 	readers *sql.DB
+	closed  bool
+	broken  error // the damage that keeps the file from being opened again
+	repairs int
 }
 
 // Open opens the database, creating it and its folder if need be, and brings its schema up to date.
 func Open(path string) (*DB, error) {
-	d, err := open(context.Background(), path)
-	if err != nil {
-		return nil, fmt.Errorf("open the database %s: %w", path, err)
+	d := &DB{path: path}
+	if err := d.connect(context.Background()); err != nil {
+		return nil, fmt.Errorf("open the database %s: %w", path, explainDamage(err))
 	}
 	return d, nil
 }
 
-func open(ctx context.Context, path string) (*DB, error) {
-	path, err := filepath.Abs(path)
+func (d *DB) connect(ctx context.Context) error {
+	path, err := filepath.Abs(d.path)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if err := createPrivately(path); err != nil {
-		return nil, err
+		return err
 	}
+	const writerOptions = "&_auto_vacuum=incremental&_journal_mode=WAL&_txlock=immediate&_stmt_cache_size=32"
 	source := (&url.URL{Scheme: "file", Path: path}).String() + "?_busy_timeout=10000&_foreign_keys=on"
-	d := &DB{}
-	if d.writer, err = sql.Open("sqlite3", source+"&_auto_vacuum=incremental&_journal_mode=WAL&_txlock=immediate&_stmt_cache_size=32"); err != nil {
-		return nil, err
+	if d.writer, err = sql.Open("sqlite3", source+writerOptions); err != nil {
+		return err
 	}
 	if d.readers, err = sql.Open("sqlite3", source+"&_query_only=on"); err != nil {
-		return nil, errors.Join(err, d.writer.Close())
+		return errors.Join(err, d.writer.Close())
 	}
 	d.writer.SetMaxOpenConns(1)
 	d.readers.SetMaxOpenConns(maxReaders)
 	if err := d.migrate(ctx); err != nil {
-		return nil, errors.Join(explainDamage(err), d.Close())
+		return errors.Join(err, d.disconnect())
 	}
-	return d, nil
+	return nil
 }
+
+func (d *DB) disconnect() error { return errors.Join(d.readers.Close(), d.writer.Close()) }
 
 // createPrivately makes the file before SQLite does, which gives its WAL the same mode.
 func createPrivately(path string) error {
@@ -95,18 +106,26 @@ func (d *DB) migrate(ctx context.Context) error {
 	}
 	current, known, err := provider.GetVersions(ctx)
 	if err != nil {
-		return err
+		return asDamage(err)
 	}
 	if current > known {
 		return fmt.Errorf("a newer cotenant wrote it (schema %d; this release knows up to %d): "+
 			"install that release again, or move the file away to start with no history", current, known)
 	}
 	_, err = provider.Up(ctx)
+	if current == 0 {
+		return asDamage(err)
+	}
 	return err
 }
 
 // Close closes the database.
-func (d *DB) Close() error { return errors.Join(d.readers.Close(), d.writer.Close()) }
+func (d *DB) Close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.closed = true
+	return d.disconnect()
+}
 
 // A durability is SQLite's synchronous setting for one transaction.
 type durability string
@@ -116,7 +135,12 @@ const (
 	unsynced durability = "NORMAL" // in WAL mode, a commit without fsync
 )
 
+// write makes a change in one transaction. It calls change again if the database had to be mended.
 func (d *DB) write(ctx context.Context, level durability, change func(*sql.Tx) error) error {
+	return d.use(func() error { return d.transact(ctx, level, change) })
+}
+
+func (d *DB) transact(ctx context.Context, level durability, change func(*sql.Tx) error) error {
 	conn, err := d.writer.Conn(ctx)
 	if err != nil {
 		return err
@@ -148,7 +172,30 @@ func (d *DB) exec(ctx context.Context, level durability, statement string, args 
 	return changed, err
 }
 
-// each calls visit for every row of a query.
+// queryRow reads one row into the given values.
+func (d *DB) queryRow(ctx context.Context, query string, args []any, into ...any) error {
+	return d.use(func() error { return d.readers.QueryRowContext(ctx, query, args...).Scan(into...) })
+}
+
+// collect reads every row of a query. With an error it returns those that it could read.
+func collect[T any](ctx context.Context, d *DB, query string, args []any, read func(*sql.Rows, *T) error) ([]T, error) {
+	var all []T
+	err := d.use(func() error {
+		all = nil
+		return d.each(ctx, query, args, func(rows *sql.Rows) error {
+			var item T
+			err := read(rows, &item)
+			if err == nil {
+				all = append(all, item)
+			}
+			return err
+		})
+	})
+	return all, err
+}
+
+// each calls visit for every row of a query. A row that visit cannot read is damaged: the others are
+// still visited. The caller is within use.
 func (d *DB) each(ctx context.Context, query string, args []any, visit func(*sql.Rows) error) error {
 	// With a context that can end, the driver starts a goroutine for every row.
 	rows, err := d.readers.QueryContext(context.WithoutCancel(ctx), query, args...)
@@ -156,18 +203,19 @@ func (d *DB) each(ctx context.Context, query string, args []any, visit func(*sql
 		return err
 	}
 	defer rows.Close()
+	var damage error
 	for ctx.Err() == nil && rows.Next() {
 		if err := visit(rows); err != nil {
-			return err
+			damage = fmt.Errorf("%w: %w", errDamagedRow, err)
 		}
 	}
-	return errors.Join(rows.Err(), ctx.Err())
+	return errors.Join(damage, rows.Err(), ctx.Err())
 }
 
 // LoadState returns what SaveState stored under this name, or nil.
 func (d *DB) LoadState(ctx context.Context, name string) ([]byte, error) {
 	var value []byte
-	err := d.readers.QueryRowContext(ctx, `SELECT value FROM state WHERE name = ?`, name).Scan(&value)
+	err := d.queryRow(ctx, `SELECT value FROM state WHERE name = ?`, []any{name}, &value)
 	if err != nil && !errors.Is(err, sql.ErrNoRows) {
 		return nil, fmt.Errorf("load the state of %s: %w", name, err)
 	}

@@ -45,10 +45,21 @@ func CheckLocal(dir string) error {
 	return nil
 }
 
-// IsDamaged tells whether an error means that the file is corrupt, or is no database.
+var errDamagedRow = errors.New("a row is damaged")
+
+// IsDamaged tells whether an error means that the file or a row is corrupt, or that the file is no database.
 func IsDamaged(err error) bool {
 	cause, ok := errors.AsType[sqlite3.Error](err)
-	return ok && (cause.Code == sqlite3.ErrCorrupt || cause.Code == sqlite3.ErrNotADB)
+	return errors.Is(err, errDamagedRow) || ok && (cause.Code == sqlite3.ErrCorrupt || cause.Code == sqlite3.ErrNotADB)
+}
+
+// asDamage is for an error in reading the schema's version, or in creating the first tables. Unless
+// the disk or a lock is at fault, the rows that give the version are damaged.
+func asDamage(err error) error {
+	if cause, ok := errors.AsType[sqlite3.Error](err); err == nil || ok && cause.Code != sqlite3.ErrError {
+		return err
+	}
+	return fmt.Errorf("%w: %w", errDamagedRow, err)
 }
 
 // explainDamage adds the cure to an error that says the file is damaged.

@@ -34,21 +34,17 @@ func (d *DB) EntriesAfter(ctx context.Context, id int64, limit int) ([]Entry, er
 }
 
 func (d *DB) entries(ctx context.Context, where string, args ...any) ([]Entry, error) {
-	var entries []Entry
-	err := d.each(ctx, `
-		SELECT outbox.id, due_ms, attempts, seen, problem, brief, detail
-		FROM outbox CROSS JOIN runs ON runs.id = outbox.run CROSS JOIN details ON details.run = runs.id
-		WHERE `+where, args, func(rows *sql.Rows) error {
-		var entry Entry
-		var due int64
+	entries, err := collect(ctx, d, `
+		SELECT outbox.id, due_ms, attempts, seen, problem, job_id, brief, detail
+		FROM outbox CROSS JOIN runs ON runs.id = outbox.run LEFT JOIN details ON details.run = runs.id
+		WHERE `+where, args, func(rows *sql.Rows, entry *Entry) error {
+		var due, jobID int64
 		var brief, rest sql.RawBytes
-		if err := rows.Scan(&entry.ID, &due, &entry.Attempts, &entry.Seen, &entry.Problem, &brief, &rest); err != nil {
+		if err := rows.Scan(&entry.ID, &due, &entry.Attempts, &entry.Seen, &entry.Problem, &jobID, &brief, &rest); err != nil {
 			return err
 		}
 		entry.Due = time.UnixMilli(due)
-		err := decode(brief, rest, &entry.Run)
-		entries = append(entries, entry)
-		return err
+		return decode(brief, rest, jobID, &entry.Run)
 	})
 	if err != nil {
 		return nil, fmt.Errorf("read the outbox: %w", err)
@@ -100,9 +96,9 @@ type Backlog struct {
 func (d *DB) Backlog(ctx context.Context) (Backlog, error) {
 	var backlog Backlog
 	var next int64
-	err := d.readers.QueryRowContext(ctx, `
+	err := d.queryRow(ctx, `
 		SELECT count(*) FILTER (WHERE due_ms < ?1), count(*) FILTER (WHERE due_ms >= ?1), coalesce(min(due_ms), 0) FROM outbox`,
-		Parked.UnixMilli()).Scan(&backlog.Waiting, &backlog.Parked, &next)
+		[]any{Parked.UnixMilli()}, &backlog.Waiting, &backlog.Parked, &next)
 	if err != nil {
 		return Backlog{}, fmt.Errorf("read the outbox: %w", err)
 	}

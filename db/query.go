@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"cotenant/agent/share"
+	"cotenant/db/packed"
 )
 
 // The most runs on a page. Either kind is about 2 MB of JSON.
@@ -16,6 +17,9 @@ const (
 	briefPage = 1000
 	fullPage  = 250
 )
+
+// usualBriefBytes is above the size of most briefs.
+const usualBriefBytes = 2048
 
 // Visibility is whose runs a caller may see.
 type Visibility struct {
@@ -36,33 +40,49 @@ func (d *DB) Runs(ctx context.Context, query share.Query, visible Visibility) (s
 		detail, size = `NULL`, briefPage
 	}
 	where := selection(query, visible)
-	statement := fmt.Sprintf(`SELECT id, brief, %s FROM runs WHERE %s ORDER BY id LIMIT %d`,
+	statement := fmt.Sprintf(`SELECT id, job_id, brief, %s FROM runs WHERE %s ORDER BY id LIMIT %d`,
 		detail, strings.Join(where.terms, " AND "), size)
-	page, count := share.Page{Runs: []share.Run{}}, 0
-	var brief, rest sql.RawBytes
-	err := d.each(ctx, statement, where.args, func(rows *sql.Rows) error {
-		count++
-		if err := rows.Scan(&page.Next, &brief, &rest); err != nil {
-			return err
-		}
-		if query.Brief && query.Packed {
-			if count == 1 { // runs are much of a size, and growing by steps would cost as much as reading them
-				page.Packed = make([]byte, 0, size*len(brief)*9/8)
-			}
-			page.Packed = append(page.Packed, brief...)
-			return nil
-		}
-		page.Runs = append(page.Runs, share.Run{})
-		return decode(brief, rest, &page.Runs[count-1])
+	var reader pageReader
+	err := d.use(func() error {
+		reader = pageReader{page: share.Page{Runs: []share.Run{}}, size: size, packed: query.Brief && query.Packed}
+		return d.each(ctx, statement, where.args, reader.add)
 	})
 	if err != nil {
 		return share.Page{}, fmt.Errorf("read runs: %w", err)
 	}
-	if count < size {
+	page := reader.page
+	if reader.count < size {
 		page.Next = 0
 	}
 	page.PackedBytes = len(page.Packed)
 	return page, nil
+}
+
+// pageReader fills one page of a query's result.
+type pageReader struct {
+	page        share.Page
+	size, count int
+	packed      bool
+
+	jobID       int64
+	brief, rest sql.RawBytes
+}
+
+func (r *pageReader) add(rows *sql.Rows) error {
+	r.count++
+	if err := rows.Scan(&r.page.Next, &r.jobID, &r.brief, &r.rest); err != nil {
+		return err
+	}
+	if !r.packed {
+		r.page.Runs = append(r.page.Runs, share.Run{})
+		return decode(r.brief, r.rest, r.jobID, &r.page.Runs[len(r.page.Runs)-1])
+	}
+	if r.count == 1 { // runs are much of a size, and growing by steps would cost as much as reading them
+		r.page.Packed = make([]byte, 0, r.size*min(len(r.brief), usualBriefBytes)*9/8)
+	}
+	r.page.Packed = append(r.page.Packed, r.brief...)
+	// Decoding would undo what packing saves. A brief of the right length cannot spoil the others for the client.
+	return packed.CheckLength(r.brief)
 }
 
 type conditions struct {

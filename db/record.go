@@ -2,6 +2,7 @@ package db
 
 import (
 	"errors"
+	"fmt"
 	"math"
 
 	"github.com/klauspost/compress/zstd"
@@ -61,27 +62,48 @@ func (rest *detail) joinTo(run *share.Run) {
 	}
 }
 
+// maxDetailBytes is far above any run's details. Damaged ones can claim any size.
+const maxDetailBytes = 64 << 20
+
 var (
 	briefCodec  = packed.For[share.Run]()
 	detailCodec = packed.For[detail]()
 
 	// Only details are compressed: a query over many runs does not read them. Fixed options cannot fail.
 	compressor, _   = zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(64<<10))
-	decompressor, _ = zstd.NewReader(nil, zstd.WithDecoderConcurrency(maxReaders))
+	decompressor, _ = zstd.NewReader(nil, zstd.WithDecoderConcurrency(maxReaders), zstd.WithDecoderMaxMemory(maxDetailBytes))
 )
 
 func encode(run *share.Run) (brief, rest []byte, err error) {
 	briefRun, details := split(run)
 	brief, briefErr := briefCodec.Marshal(&briefRun)
-	rest, restErr := detailCodec.Marshal(&details)
-	return brief, compressor.EncodeAll(rest, nil), errors.Join(briefErr, restErr)
+	rest, restErr := encodeDetail(&details)
+	return brief, rest, errors.Join(briefErr, restErr)
 }
 
-// decode reads a run, or with no rest its brief.
-func decode(brief, rest []byte, run *share.Run) error {
-	if err := briefCodec.Unmarshal(brief, run); err != nil || rest == nil {
+func encodeDetail(details *detail) ([]byte, error) {
+	rest, err := detailCodec.Marshal(details)
+	return compressor.EncodeAll(rest, nil), err
+}
+
+// decode reads the run of a row with this job id, or with no rest its brief.
+func decode(brief, rest []byte, jobID int64, run *share.Run) error {
+	if err := decodeBrief(brief, jobID, run); err != nil || rest == nil {
 		return err
 	}
+	return decodeDetail(rest, run)
+}
+
+// decodeBrief checks the job id, since a brief has no checksum and other bytes may parse as one.
+func decodeBrief(brief []byte, jobID int64, run *share.Run) error {
+	err := briefCodec.Unmarshal(brief, run)
+	if err == nil && int64(run.JobID) != jobID {
+		return fmt.Errorf("the record of job %d names job %d", jobID, run.JobID)
+	}
+	return err
+}
+
+func decodeDetail(rest []byte, run *share.Run) error {
 	rest, err := decompressor.DecodeAll(rest, nil)
 	if err != nil {
 		return err

@@ -140,8 +140,8 @@ func (d *DB) shrink(ctx context.Context) error {
 }
 
 func (d *DB) usage(ctx context.Context) (used, free int64, err error) {
-	err = d.readers.QueryRowContext(ctx, `SELECT (page_count - freelist_count) * page_size, freelist_count * page_size
-		FROM pragma_page_count, pragma_freelist_count, pragma_page_size`).Scan(&used, &free)
+	err = d.queryRow(ctx, `SELECT (page_count - freelist_count) * page_size, freelist_count * page_size
+		FROM pragma_page_count, pragma_freelist_count, pragma_page_size`, nil, &used, &free)
 	return used, free, err
 }
 

@@ -100,26 +100,26 @@ func putUsage(tx *sql.Tx, key share.Key, usage share.Usage) error {
 		return err
 	}
 	var run share.Run
-	if err := decode(brief, rest, &run); err != nil {
-		return err
+	if err := decode(brief, rest, int64(key.JobID), &run); err != nil {
+		return fmt.Errorf("%w: %w", errDamagedRow, err)
 	}
 	run.Usage = usage
 	return putRun(tx, &run)
 }
 
-// OpenRuns returns the runs that have not ended, oldest first.
+// OpenRuns returns the runs that have not ended, oldest first. With an error come those that could be read.
 func (d *DB) OpenRuns(ctx context.Context) ([]share.Run, error) {
-	var runs []share.Run
-	err := d.each(ctx, `SELECT brief, detail FROM runs JOIN details ON run = id WHERE ended IS NULL ORDER BY id`, nil, func(rows *sql.Rows) error {
+	const query = `SELECT job_id, brief, detail FROM runs LEFT JOIN details ON run = id WHERE ended IS NULL ORDER BY id`
+	runs, err := collect(ctx, d, query, nil, func(rows *sql.Rows, run *share.Run) error {
+		var jobID int64
 		var brief, rest sql.RawBytes
-		if err := rows.Scan(&brief, &rest); err != nil {
+		if err := rows.Scan(&jobID, &brief, &rest); err != nil {
 			return err
 		}
-		runs = append(runs, share.Run{})
-		return decode(brief, rest, &runs[len(runs)-1])
+		return decode(brief, rest, jobID, run)
 	})
 	if err != nil {
-		return nil, fmt.Errorf("read the running jobs: %w", explainDamage(err))
+		return runs, fmt.Errorf("read the running jobs: %w", err)
 	}
 	return runs, nil
 }

@@ -36,16 +36,13 @@ func (d *DB) AddSamples(ctx context.Context, samples map[share.Key]share.Sample)
 
 // Samples returns what is kept of a run's samples, in order of time: first those that were rolled up.
 func (d *DB) Samples(ctx context.Context, key share.Key) ([]share.Sample, error) {
-	var samples []share.Sample
-	err := d.each(ctx, `
+	samples, err := collect(ctx, d, `
 		SELECT time_ms, seconds, gpu_busy, gpu_used, gpu_memory, watts, cpu_cores, rss
 		FROM (SELECT * FROM rollups UNION ALL SELECT * FROM samples)
-		WHERE run = (SELECT id FROM runs WHERE `+byKey+`) ORDER BY time_ms`, keyArgs(key), func(rows *sql.Rows) error {
-		var s share.Sample
+		WHERE run = (SELECT id FROM runs WHERE `+byKey+`) ORDER BY time_ms`, keyArgs(key), func(rows *sql.Rows, s *share.Sample) error {
 		var millis int64
 		err := rows.Scan(&millis, &s.Seconds, &s.GPUBusy, &s.GPUUsed, &s.GPUMemory, &s.Watts, &s.CPUCores, &s.RSS)
 		s.Time = time.UnixMilli(millis)
-		samples = append(samples, s)
 		return err
 	})
 	if err != nil {

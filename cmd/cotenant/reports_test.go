@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"context"
 	"encoding/csv"
 	"encoding/json"
 	"fmt"
@@ -13,8 +14,10 @@ import (
 	"testing"
 	"time"
 
+	"cotenant/agent/api"
 	"cotenant/agent/share"
 	"cotenant/cmd/fleet/fleettest"
+	"cotenant/db/packed"
 )
 
 func invoke(t *testing.T, args ...string) (stdout, stderr string, err error) {
@@ -138,6 +141,22 @@ func TestBadRowsAreCountedAndNamed(t *testing.T) {
 	dump := fleettest.NewHost(t).Write("dump", "JobID|AllocTRES\n1|gres/gpu=1\n2\n3|gres/gpu=x\n4|cpu=1\n")
 	out, complaints, err := invoke(t, "jobs", "--from", dump, "-nP", "-o", "jobid")
 	if err != nil || out != "1\n" || !strings.Contains(complaints, "line 3") || !strings.Contains(complaints, "line 4: AllocTRES") || !strings.Contains(complaints, "2 rows") {
+		t.Errorf("got %q, %q, %v", out, complaints, err)
+	}
+}
+
+func TestADamagedRecordCostsOnlyItself(t *testing.T) {
+	var page share.Page
+	for id := range uint32(2) {
+		record, _ := packed.For[share.Run]().Marshal(new(quarterRun(id+1, share.MPS, 0.5)))
+		page.Packed = append(append(page.Packed, record...), 1, 0xff) // after each comes one of the right length, with half a tag
+	}
+	page.PackedBytes = len(page.Packed)
+	fleettest.NewHost(t).Serve("n1", func(context.Context, api.Caller, api.Request) (api.Reply, error) {
+		return api.Reply{Status: &share.Status{Node: "n1"}, Runs: &page}, nil
+	})
+	out, complaints, err := invoke(t, "jobs", "-j", "1,2", "-nP", "-o", "jobid")
+	if err != nil || out != "1\n2\n" || !strings.Contains(complaints, "n1 has a damaged record") {
 		t.Errorf("got %q, %q, %v", out, complaints, err)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"cotenant/agent/api"
@@ -100,8 +101,9 @@ func (s *Source) warnOf(failures []error) {
 
 var runCodec = sync.OnceValue(packed.For[share.Run])
 
-// eachRun reads an agent's runs a page at a time.
-func (a agent) eachRun(ctx context.Context, query share.Query, visit func(share.Run)) error {
+// eachRun reads an agent's runs a page at a time. It passes over a damaged record with a warning.
+func (a agent) eachRun(ctx context.Context, query share.Query, warn func(string), visit func(share.Run)) error {
+	var damaged atomic.Bool
 	produce := func(send func(func() ([]share.Run, error))) error {
 		for {
 			reply, err := call(ctx, a.socket, api.Request{Op: api.Runs, Query: query})
@@ -109,7 +111,11 @@ func (a agent) eachRun(ctx context.Context, query share.Query, visit func(share.
 				return err
 			}
 			page := orZero(reply.Runs)
-			send(func() ([]share.Run, error) { return runCodec().UnmarshalAll(page.Packed, page.Runs) })
+			send(func() ([]share.Run, error) {
+				runs, err := runCodec().UnmarshalAll(page.Packed, page.Runs)
+				damaged.CompareAndSwap(false, err != nil)
+				return runs, nil
+			})
 			if page.Next == 0 || page.Next == query.After {
 				return nil
 			}
@@ -123,6 +129,9 @@ func (a agent) eachRun(ctx context.Context, query share.Query, visit func(share.
 	})
 	if err != nil {
 		return fmt.Errorf("the agent of %s: %w", a.status.Node, err)
+	}
+	if damaged.Load() {
+		warn("the agent of " + a.status.Node + " has a damaged record, which is left out")
 	}
 	return nil
 }

@@ -68,7 +68,7 @@ func (s *Source) Each(ctx context.Context, filter Filter, visit func(Job)) error
 			errors.Join(failures...))
 	}
 	for _, agent := range agents {
-		if err := agent.eachRun(ctx, filter.agentQuery(), joiner.addRun); err != nil {
+		if err := agent.eachRun(ctx, filter.agentQuery(), s.warn, joiner.addRun); err != nil {
 			return err
 		}
 	}

@@ -42,23 +42,35 @@ func (c Codec[T]) Unmarshal(data []byte, value *T) error {
 }
 
 // UnmarshalAll appends the structs that lie end to end in data. Each has its own copy of its bytes.
+// With an error come those that could be read.
 func (c Codec[T]) UnmarshalAll(data []byte, values []T) ([]T, error) {
 	var records [][]byte
+	var damage error
 	for len(data) > 0 {
 		size, head := binary.Uvarint(data)
 		if head <= 0 || size > uint64(len(data)-head) {
-			return nil, errDamaged
+			damage = errDamaged
+			break
 		}
 		records, data = append(records, data[:head+int(size)]), data[head+int(size):]
 	}
-	first := len(values)
-	values = append(values, make([]T, len(records))...)
-	for i, record := range records {
-		if err := c.Unmarshal(record, &values[first+i]); err != nil {
-			return nil, err
+	values = slices.Grow(values, len(records))
+	for _, record := range records {
+		var zero T
+		values = append(values, zero)
+		if err := c.Unmarshal(record, &values[len(values)-1]); err != nil {
+			values, damage = values[:len(values)-1], err
 		}
 	}
-	return values, nil
+	return values, damage
+}
+
+// CheckLength makes sure that data is as long as the struct in it says, without reading its fields.
+func CheckLength(data []byte) error {
+	if size, head := binary.Uvarint(data); head <= 0 || size != uint64(len(data)-head) {
+		return errDamaged
+	}
+	return nil
 }
 
 // coder writes and reads one type. get returns the input that is left.
