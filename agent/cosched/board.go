@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"cotenant/agent/internal/moderule"
 	"cotenant/agent/pack/place"
 	"cotenant/agent/pack/profile"
 	"cotenant/agent/share"
@@ -66,7 +67,7 @@ func shapeOf(job slurm.Queued) place.Shape {
 func (b *board) addNode(node slurm.Node, running []*slurm.Queued) {
 	free := place.Node{Name: node.Name, MilliCPUs: math.MaxInt32, Partitions: node.Partitions}
 	for _, offer := range node.Offer.GPUs {
-		gpu := place.GPU{Type: offer.Type, Shards: max(offer.Shards, 1), Free: offer.Shards}
+		gpu := place.GPU{Type: offer.Type, Shards: max(offer.Shards, 1), Free: offer.Shards, Site: b.siteOf(offer)}
 		if len(offer.MIGSizes) > 0 {
 			gpu.Mode = share.MIG
 		}
@@ -92,6 +93,15 @@ func (b *board) addNode(node slurm.Node, running []*slurm.Queued) {
 	b.free = append(b.free, free)
 }
 
+// siteOf takes the mode from the node, since the admin may have set one for that GPU alone.
+func (b *board) siteOf(offer share.GPUOffer) moderule.Site {
+	site := moderule.Site{Configured: cmp.Or(offer.Mode, b.Mode), MPSIsSafe: b.MPS.IsSafe()}
+	if offer.Mode == share.Observed { // with no limits, jobs take turns
+		site.Configured = share.Timeslice
+	}
+	return site
+}
+
 func placeAsOffered(node *place.Node, offers []share.GPUOffer, id uint32, job place.Job) (found bool) {
 	for gpu, offer := range offers {
 		for _, placed := range offer.Jobs {
@@ -100,7 +110,7 @@ func placeAsOffered(node *place.Node, offers []share.GPUOffer, id uint32, job pl
 			}
 			found = true
 			job.Shards, job.WholeGPUs = min(int(math.Round(placed.Share*float64(offer.Shards))), node.GPUs[gpu].Free), 0
-			job.Mode, job.Cap = placed.Mode, placed.Limit
+			job.Started, job.Mode, job.Cap = true, placed.Mode, placed.Limit
 			node.Take(job, gpu)
 		}
 	}
@@ -110,7 +120,8 @@ func placeAsOffered(node *place.Node, offers []share.GPUOffer, id uint32, job pl
 func (b *board) describe(job slurm.Queued) place.Job {
 	known := b.catalog.Lookup(identity(job))
 	c := place.Job{Shape: shapeOf(job), Partitions: job.Partitions, Mode: share.Auto, Load: known.Load(b.model), Measured: known.Use != nil}
-	if c.Seconds = known.Remaining(0); !job.Pending() {
+	c.Seconds = known.Remaining(0)
+	if !job.Pending() {
 		c.Seconds = known.Remaining(b.now.Sub(job.Start).Seconds())
 	}
 	if b.countMemory {
@@ -119,19 +130,13 @@ func (b *board) describe(job slurm.Queued) place.Job {
 	if b.CPU.Lend && job.Shards > 0 { // without loans, a neighbour's idle cores are no help
 		c.CPUNeed = known.CPUs
 	}
-	switch asked, _ := share.ParseMode(job.Marks.Mode); {
-	case asked != "" && asked != share.Auto:
+	if asked, err := share.ParseMode(job.Marks.Mode); err == nil {
 		c.Mode = asked
-	case b.Mode == share.MPS:
-		c.Mode = share.MPS
-	case b.Mode == share.Auto && len(plainModes(b.MPS)) > 1:
-		// As the agent will choose: with no history, MPS at the job's share.
-		if advice := job.Marks.Advice; advice == nil {
-			c.Mode = share.MPS
-		} else if advice.Mode == share.MPS {
-			c.Mode, c.Cap = share.MPS, advice.Cap
-		}
 	}
+	if advice := job.Marks.Advice; advice != nil {
+		c.Advice = &moderule.Advice{Mode: advice.Mode, Cap: advice.Cap, Bursty: job.Marks.Use != nil && job.Marks.Use.Bursty}
+	}
+	c.NoInterposer = !b.Interposer.Enabled || slices.Contains(b.Interposer.OffPartitions, job.Partitions)
 	return c
 }
 

@@ -235,3 +235,27 @@ func cpuSeconds() float64 {
 	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano()).Seconds()
 }
+
+func TestTheBoardExpectsWhatTheAgentWillDo(t *testing.T) {
+	halfThreads := &slurm.MarkedAdvice{Mode: share.MPS, Cap: 0.5}
+	for name, c := range map[string]struct {
+		safe     bool
+		offered  share.Mode
+		advice   *slurm.MarkedAdvice
+		wantMode share.Mode
+		wantCap  float64 // 0 is the mode's own
+	}{
+		"by default":                        {false, share.Auto, halfThreads, share.Timeslice, 1},
+		"a cap is never under the share":    {true, share.Auto, halfThreads, share.MPS, 0.75},
+		"the admin set MPS for this GPU":    {false, share.MPS, nil, share.MPS, 0},
+		"or time slices, where MPS is safe": {true, share.Timeslice, halfThreads, share.Timeslice, 1},
+	} {
+		p, node, job := defaultPolicy(), nodeOf("a", 1), queued(1, "new", "a")
+		p.MPS.AcceptSharedFaults, p.MPS.MultiUser = c.safe, c.safe
+		node.Offer.GPUs[0].Mode, job.Shards, job.Marks.Advice = c.offered, 6, c.advice
+		b := newBoard(p, catalogOf(), snapshot{now: epoch, nodes: []slurm.Node{node}, jobs: []slurm.Queued{job}})
+		if got := b.free[0].GPUs[0].Jobs[0]; got.Mode != c.wantMode || got.Cap != c.wantCap {
+			t.Errorf("%s: %s at %v", name, got.Mode, got.Cap)
+		}
+	}
+}

@@ -32,7 +32,7 @@ type policy struct {
 
 // plainModes are those that `mode: auto` may choose on a GPU that is not in MIG mode.
 func plainModes(mps config.MPS) []share.Mode {
-	if mps.AcceptSharedFaults && (mps.MultiUser || mps.OneUserPerNode) {
+	if mps.IsSafe() {
 		return []share.Mode{share.Timeslice, share.MPS}
 	}
 	return []share.Mode{share.Timeslice}
@@ -65,7 +65,7 @@ func (p policy) row(known Known, o conditions) []string {
 	amount("cpus", uint64(known.CPUs))
 	amount("used_cpus", uint64(size.CPUs))
 	amount("host_mib", (known.HostMemory+share.MiB-1)/share.MiB)
-	if known.Use == nil || known.Level == profile.ByUser || p.ObserveOnly {
+	if !known.AdvisesMode() || p.ObserveOnly {
 		return row
 	}
 	row = append(row, fmt.Sprintf("use=busy=%.3f bursty=%t", known.Use.Busy, known.Bursty))

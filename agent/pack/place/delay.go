@@ -18,15 +18,23 @@ const (
 	phases = 3
 )
 
-// counts tells whether a job's speed is worth protecting. One that was never measured and is held
+// counts tells whether a started job's speed is worth protecting. One that was never measured and is held
 // to its share gets what it asked for anywhere. It still weighs on its neighbours in full.
 func (j *Job) counts() bool { return j.Measured || j.Mode != share.MPS || j.Cap > 0 }
 
 // roughDelay only orders nodes for the shortlist.
 func roughDelay(g *GPU, k kind) float64 {
+	if g.Mode == share.MIG || len(g.Jobs) == 0 {
+		return 0
+	}
+	counts := k.counts
+	if !counts {
+		job, _ := g.start(Job{Shape: k.Shape, Mode: k.asked, NoInterposer: k.noInterposer})
+		counts = job.counts()
+	}
 	var work float64
 	for i := range g.Jobs {
-		if other := &g.Jobs[i]; g.Mode != share.MIG && (k.counts || other.counts()) {
+		if other := &g.Jobs[i]; counts || other.counts() {
 			work += other.Load.Work + k.work
 		}
 	}
@@ -48,10 +56,10 @@ type resident struct {
 	counts bool
 }
 
-// delay gives a job's first speed on a GPU, and how much later it and its neighbours would end in
+// delay gives a started job's first speed on a GPU, and how much later it and its neighbours would end in
 // all than if it had a GPU of its own, in units of its run time.
 func (c *Cluster) delay(g *GPU, job *Job) (own, delay float64) {
-	running := g.modeFor(job)
+	running := job.Mode
 	if running == share.MIG {
 		part := float64(job.Shards) / float64(g.Shards)
 		own = c.model.MIG(job.Load, mode.MIGCompute(part), part)
@@ -63,10 +71,10 @@ func (c *Cluster) delay(g *GPU, job *Job) (own, delay float64) {
 	}
 	n := len(g.Jobs)
 	tenants, residents := make([]speed.Tenant, n+1), make([]resident, n+1)
-	tenants[n], residents[n] = job.tenant(g, running), resident{1, job.counts()}
+	tenants[n], residents[n] = job.tenant(g), resident{1, job.counts()}
 	for i := range g.Jobs {
 		other := &g.Jobs[i]
-		tenants[i], residents[i] = other.tenant(g, running), resident{outlast, other.counts()}
+		tenants[i], residents[i] = other.tenant(g), resident{outlast, other.counts()}
 		if other.Seconds > 0 && job.Seconds > 0 {
 			residents[i].left = linger * other.Seconds / job.Seconds
 		}
@@ -76,9 +84,9 @@ func (c *Cluster) delay(g *GPU, job *Job) (own, delay float64) {
 	return first[n], lateness(speeds, first, tenants, residents) - without
 }
 
-func (j *Job) tenant(g *GPU, running share.Mode) speed.Tenant {
+func (j *Job) tenant(g *GPU) speed.Tenant {
 	t := speed.Tenant{Load: j.Load, Cap: cmp.Or(j.Cap, 1), Share: float64(max(j.Shards, 1)) / float64(g.Shards)}
-	if j.Cap == 0 && running == share.MPS {
+	if j.Cap == 0 && j.Mode == share.MPS {
 		t.Cap = t.Share
 	}
 	return t

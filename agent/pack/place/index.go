@@ -5,6 +5,8 @@ import (
 	"maps"
 	"math"
 	"slices"
+
+	"cotenant/agent/share"
 )
 
 // Order is how nodes with room are sorted. Equals keep the cluster's order.
@@ -22,14 +24,21 @@ const (
 type kind struct {
 	Shape
 	partitions string
-	counts     bool
 	work       float64
 	order      Order
+
+	// counts says that the job's speed is worth protecting in any mode. If not, its mode decides that.
+	counts       bool
+	asked        share.Mode
+	noInterposer bool
 }
 
 func kindOf(job *Job) kind {
 	const typicalWork = 0.4
-	k := kind{Shape: job.Shape, partitions: job.Partitions, counts: job.counts()}
+	k := kind{Shape: job.Shape, partitions: job.Partitions, counts: job.Measured || job.Cap > 0 || job.Advice != nil}
+	if !k.counts {
+		k.asked, k.noInterposer = job.Mode, job.NoInterposer
+	}
 	if job.Load.Work > 0 {
 		k.work = typicalWork
 	}

@@ -76,7 +76,7 @@ func TestRank(t *testing.T) {
 		"Slurm passes an idle GPU by": {job(2, 0.7, 0), []Node{node("h", 2, job(2, 0.9, 0)), node("l", 1, job(2, 0.1, 0))}, "lh"},
 		"fixed shares are packed":     {capped, []Node{node("i", 1), node("p", 1, capped, capped, capped)}, "pi"},
 		"no MIG placement":            {job(2, 0.5, 0), []Node{inMIG("n", 1), inMIG("y", 1, 2)}, "y"},
-		"time slices never join MPS":  {apart, []Node{node("m", 1, capped), node("t", 1, apart)}, "t"},
+		"apart from MPS comes last":   {apart, []Node{node("m", 1, capped), node("t", 1, apart)}, "tm"},
 		"no host memory":              {large, []Node{node("i", 1)}, ""},
 	} {
 		cluster := NewCluster(c.nodes, FirstFit, model, Demand{{WholeGPUs: 1}: 1, {Shards: 2}: 1})

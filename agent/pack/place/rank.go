@@ -17,6 +17,8 @@ const (
 	packingWeight = 0.005
 	// hungerWeight prices a job that gets none of the CPUs it needs, in its run times.
 	hungerWeight = 1
+	// unguaranteedCost makes a GPU on which the job would have no guarantee the last resort.
+	unguaranteedCost = 1000
 )
 
 // MaxRemembered bounds the pairs of shape and node whose sums are kept, and so the memory used.
@@ -110,18 +112,27 @@ func (c *Cluster) Rank(job Job, limit int, allowed func(node int) bool) []Choice
 	var ranked []Choice
 	for i := range x.cheapest {
 		node, f := &c.nodes[i], &x.fits[i]
-		if job.Memory > node.Memory || allowed != nil && !allowed(i) || f.gpu != NoGPU && !node.GPUs[f.gpu].admits(&job) {
+		if job.Memory > node.Memory || allowed != nil && !allowed(i) {
 			continue
 		}
 		choice := Choice{Node: i, Name: node.Name, GPU: f.gpu, Speed: 1, Stranded: f.stranded, Cost: f.cost}
 		if f.gpu != NoGPU {
 			g := &node.GPUs[f.gpu]
-			choice.Speed, choice.Delay = c.delay(g, &job)
+			started, ok := g.start(job)
+			if !ok {
+				continue
+			}
+			choice.Speed, choice.Delay = c.delay(g, &started)
 			choice.Neighbours, choice.Hunger = len(g.Jobs), hunger(node, &job)
 			choice.Cost += choice.Delay + hungerWeight*choice.Hunger
+			if !g.guarantees(&started) { // such a node must not use up the shortlist either
+				choice.Cost += unguaranteedCost
+				left++
+			}
 		}
 		ranked = insert(ranked, choice, limit)
-		if left--; left == 0 {
+		left--
+		if left == 0 {
 			break
 		}
 	}

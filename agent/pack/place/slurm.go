@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"cotenant/agent/internal/moderule"
 	"cotenant/agent/pack/speed"
 	"cotenant/agent/share"
 )
@@ -30,6 +31,11 @@ type Job struct {
 	Measured bool       // false if Load is only the assumption for unknown jobs
 	Seconds  float64    // that it is expected still to need, alone; 0 if unknown
 	CPUNeed  int        // CPUs that keep its GPU fed; 0 if unknown, or if CPUs are not lent
+
+	// Started says that Mode and Cap are what the job has got. Until then the mode rule decides, and also reads the rest.
+	Started      bool
+	Advice       *moderule.Advice
+	NoInterposer bool
 }
 
 // Shortfall is how many more CPUs the job needs than it holds. It is negative if it has some to lend.
@@ -47,6 +53,7 @@ type GPU struct {
 	Mode         share.Mode // MIG for a GPU in MIG mode; else that of its jobs, or "" if it has none
 	MIGFits      []int      // in MIG mode, the shard counts for which there is a placement
 	Jobs         []Job
+	Site         moderule.Site
 }
 
 // Node is what a node has free.
@@ -122,7 +129,8 @@ func (n *Node) Take(job Job, gpu int) {
 		return
 	}
 	g := &n.GPUs[gpu]
-	g.Mode = g.modeFor(&job)
+	job, _ = g.start(job)
+	g.Mode = moderule.GPUMode(g.Mode, job.Mode)
 	g.Jobs = append(slices.Clip(g.Jobs), job)
 	// A guess, since only the node can tell. If it is wrong, the agent finds the job other room.
 	g.MIGFits = slices.DeleteFunc(slices.Clone(g.MIGFits), func(shards int) bool { return shards > g.Free })
@@ -142,22 +150,25 @@ func (n *Node) Subtract(shape Shape, gpu int) {
 	}
 }
 
-// modeFor is the mode in which a job would run: the first job sets it.
-func (g *GPU) modeFor(job *Job) share.Mode {
-	switch {
-	case g.Mode != "":
-		return g.Mode
-	case job.Mode == share.MPS:
-		return share.MPS
-	default:
-		return share.Timeslice
+// start returns the job as the agent would start it on this GPU, and false if the agent could not.
+func (g *GPU) start(job Job) (started Job, ok bool) {
+	if job.Started {
+		return job, true
 	}
+	mode, limit, admitted := moderule.Predict(moderule.Inputs{
+		Job: moderule.Job{
+			Asked: job.Mode, Limit: job.Cap, GRES: "shard", Share: float64(job.Shards) / float64(g.Shards),
+			Advice: job.Advice, NoInterposer: job.NoInterposer,
+		},
+		Site: g.Site, Current: g.Mode,
+	})
+	job.Started, job.Mode = true, mode
+	if job.Cap > 0 || job.Advice != nil {
+		job.Cap = limit
+	}
+	return job, admitted && (mode != share.MIG || slices.Contains(g.MIGFits, job.Shards))
 }
 
-// admits tells whether the agent could start a job that Slurm has given this GPU.
-func (g *GPU) admits(job *Job) bool {
-	if g.Mode == share.MIG {
-		return slices.Contains(g.MIGFits, job.Shards)
-	}
-	return job.Mode != share.MIG && (job.Mode != share.Timeslice || g.Mode != share.MPS)
-}
+// guarantees tells whether a started job gets the share of time that its mode promises. One that
+// takes turns with an MPS server does not.
+func (g *GPU) guarantees(job *Job) bool { return job.Mode != share.Timeslice || g.Mode != share.MPS }

@@ -39,6 +39,9 @@ type Profile struct {
 	Needed float64 `json:"memory_needed_bytes,omitempty"`
 }
 
+// AdvisesMode tells whether the profile is close enough to the job to choose its mode by.
+func (p Profile) AdvisesMode() bool { return p.Use != nil && p.Level != ByUser }
+
 // Load is the job as the speed model sees it. A job that was never measured fills the GPU.
 func (p Profile) Load(model speed.Model) speed.Load {
 	if p.Use == nil {

@@ -160,6 +160,10 @@ func (e *engine) start(job *running, indexes []int) bool {
 		e.nodes[node].Take(job.request, i%e.site.GPUsPerNode)
 		// Each GPU of a job counts down on its own copy, and only the first reports.
 		part := *job
+		part.request = gpu.Jobs[len(gpu.Jobs)-1] // it has its mode and cap now
+		if part.request.Cap == 0 && part.request.Mode == share.MPS {
+			part.request.Cap = float64(job.request.Shards) / float64(e.site.Shards)
+		}
 		part.reports = i == indexes[0]
 		e.devices[i].jobs = append(e.devices[i].jobs, &part)
 		e.retime(i)
@@ -187,7 +191,8 @@ func (e *engine) finish(index int) {
 	d.jobs = slices.Delete(d.jobs, at, at+1)
 	_, gpu := e.gpu(index)
 	gpu.Jobs = slices.Delete(gpu.Jobs, at, at+1)
-	if gpu.Free += job.request.Shards; len(gpu.Jobs) == 0 && gpu.Mode != share.MIG {
+	gpu.Free += job.request.Shards
+	if len(gpu.Jobs) == 0 && gpu.Mode != share.MIG {
 		gpu.Mode = ""
 	}
 	e.retime(index)

@@ -25,8 +25,10 @@ var a100 = sync.OnceValues(func() (*mig.Geometry, mig.Policy) {
 // newNodes puts the last GPU of each of the first nodes in MIG mode.
 func newNodes(site Site, migGPUs int) []place.Node {
 	nodes := make([]place.Node, site.Nodes)
+	plain := place.GPU{Type: plainType, Shards: site.Shards, Free: site.Shards}
+	plain.Site.MPSIsSafe = slices.Contains(site.Modes, share.MPS)
 	for n := range nodes {
-		nodes[n].GPUs = slices.Repeat([]place.GPU{{Type: plainType, Shards: site.Shards, Free: site.Shards}}, site.GPUsPerNode)
+		nodes[n].GPUs = slices.Repeat([]place.GPU{plain}, site.GPUsPerNode)
 		if gpu := &nodes[n].GPUs[site.GPUsPerNode-1]; n < migGPUs {
 			gpu.Type, gpu.Mode, gpu.MIGFits = migType, share.MIG, migFits(nil)
 		}

@@ -4,6 +4,7 @@ import (
 	"math"
 	"slices"
 
+	"cotenant/agent/internal/moderule"
 	"cotenant/agent/pack/outlook"
 	"cotenant/agent/pack/place"
 	"cotenant/agent/pack/profile"
@@ -108,11 +109,10 @@ func (s *scheduler) advise(r *running) {
 	if !s.modes {
 		return
 	}
-	// As the agent does: the first job on a GPU sets its mode, and a cap is never under the share.
-	advice := s.outlook.Advise(s.model, known, s.site.Modes...)
-	r.request.Mode, r.request.Cap, r.request.Types = share.Auto, 1, plainType
-	if advice.Mode == share.MPS {
-		r.request.Mode, r.request.Cap = share.MPS, max(advice.Cap, float64(r.request.Shards)/float64(s.site.Shards))
+	r.request.Mode, r.request.Cap, r.request.Types, r.request.Advice = share.Auto, 0, plainType, nil
+	if known.AdvisesMode() {
+		advice := s.outlook.Advise(s.model, known, s.site.Modes...)
+		r.request.Advice = &moderule.Advice{Mode: advice.Mode, Cap: advice.Cap, Bursty: known.Bursty}
 	}
 	if s.migGPUs > 0 {
 		s.offerSlice(r)
