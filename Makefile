@@ -86,3 +86,15 @@ soak: all
 .PHONY: test-kills
 test-kills: all
 	COTENANT_KILLS=1 $(GO) test -count=1 -v -timeout 1h -parallel 3 -run TestAgentKilledAtEveryStep ./sandbox/e2e
+
+# Builds the last release from git's history, and upgrades from it under running jobs.
+RELEASED ?= e25cf44
+.PHONY: test-upgrade
+build/released-%/bin/cotenantd:
+	mkdir -p build/released-$*
+	git archive -o build/released-$*.tar $*
+	tar -x -f build/released-$*.tar -C build/released-$*
+	GOFLAGS=-buildvcs=false $(MAKE) -C build/released-$* all
+
+test-upgrade: all build/released-$(RELEASED)/bin/cotenantd
+	COTENANT_RELEASED=$(abspath build/released-$(RELEASED)/bin) $(GO) test -count=1 -v -timeout 30m -parallel 3 -run TestUpgrade ./sandbox/e2e
