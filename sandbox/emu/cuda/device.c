@@ -213,6 +213,8 @@ API(cuDeviceGetAttribute, , 2000, int *value, int attribute, int ordinal)
 {
 	enum { ATTRIBUTES = 160 };
 	DEVICE(ordinal, value && attribute > 0 && attribute < ATTRIBUTES);
+	int generation = emu->config.capability / 10;
+	int shared_kib = generation < 8 ? 96 : generation == 8 ? 164 : 228, reserved_kib = generation >= 8;
 	const int values[ATTRIBUTES] = {
 		[1] = 1024, // threads in a block
 		[2] = 1024, [3] = 1024, [4] = 64, // block size
@@ -224,21 +226,35 @@ API(cuDeviceGetAttribute, , 2000, int *value, int attribute, int ordinal)
 		[12] = 65536, // registers of a block
 		[13] = 1410000, // clock, in kHz
 		[14] = 512, // texture alignment
+		[15] = true, // copies overlap kernels
 		[16] = usable_sms(device),
 		[19] = true, // can map host memory
 		[20] = emu->gpus[device.minor].compute_mode,
 		[31] = true, // concurrent kernels
 		[33] = gpu_pci_bus(device.minor),
+		[36] = 1593000, [37] = 5120, // memory clock and bus width: an A100's, for every model
+		[38] = (generation < 8 ? 6 : generation == 8 ? 40 : 50) * MIB, // L2 cache
 		[39] = 2048, // threads on an SM
+		[40] = 3, // copy engines
 		[41] = true, // unified addressing
 		[75] = emu->config.capability / 10,
 		[76] = emu->config.capability % 10,
 		[78] = true, // stream priorities
-		[83] = true, // managed memory
+		[81] = shared_kib * 1024, // shared memory of an SM
+		[82] = 65536, // registers of an SM
+		[83] = true, [89] = true, // managed memory, which host and GPU can use at once
 		[90] = true, // compute preemption
+		[91] = true, // the GPU can use a host pointer to registered memory
 		[95] = true, // cooperative launch
+		[97] = (shared_kib - reserved_kib) * 1024, // the most shared memory that a block can ask for
+		[99] = true, // can register host memory
 		[102] = true, // virtual memory management
+		[103] = true, // which can be shared as file descriptors
+		[106] = 32, // blocks on an SM
+		[111] = reserved_kib * 1024, // the driver's own shared memory in each block
 		[115] = true, // memory pools
+		[120] = generation >= 9, // clusters of blocks
+		[125] = true, // events shared between processes
 		[133] = self->server != NONE, // MPS
 	};
 	*value = values[attribute];

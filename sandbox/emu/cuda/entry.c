@@ -1,4 +1,6 @@
 // cuGetProcAddress, and what can be asked before cuInit.
+#include <dlfcn.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "cuda.h"
@@ -36,8 +38,18 @@ API(cuGetProcAddress, , 11030, const char *name, void **function, int version, u
 	return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
-// The CUDA runtime needs undocumented tables from here, so it cannot run on this driver.
-API(cuGetExportTable, , 3000, UNUSED const void **table, UNUSED const void *id) { return CUDA_ERROR_NOT_SUPPORTED; }
+// NVIDIA's runtime needs undocumented tables from here, and so does each library that carries a copy of it.
+// Their own errors would not say so. The compilers, such as libnvrtc, ask too but do without.
+API(cuGetExportTable, , 3000, UNUSED const void **table, UNUSED const void *id)
+{
+	static void *_Atomic last_told;
+	Dl_info caller;
+	if (dladdr(__builtin_return_address(0), &caller) && !strstr(caller.dli_fname, "/libnv") &&
+	    atomic_exchange(&last_told, caller.dli_fbase) != caller.dli_fbase)
+		fprintf(stderr, "cotenant: %s cannot run on the emulated GPU, since it needs undocumented parts of NVIDIA's driver. "
+				"Run this part on the CPU or on a real GPU.\n", basename(caller.dli_fname));
+	return CUDA_ERROR_NOT_SUPPORTED;
+}
 
 #define AS_ROW(name, value, text) {name, #name, text},
 static const struct {

@@ -1,8 +1,12 @@
 // Virtual memory management. Physical memory is freed when its last handle and mapping are gone.
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "cuda.h"
+
+enum { FILE_HANDLE = 1, FABRIC_HANDLE = 8 };
 
 struct physical {
 	enum magic magic;
@@ -33,11 +37,8 @@ API(cuMemGetAllocationGranularity, , 10020, size_t *granularity, const void *pro
 	return CUDA_SUCCESS;
 }
 
-API(cuMemCreate, , 10020, struct physical **handle, size_t size, const struct placement_properties *properties, uint64_t flags)
+static CUresult physical_new(struct physical **handle, struct physical wanted)
 {
-	ON_HEAP(handle && whole_pages(size) && properties && properties->location && !flags);
-	bool on_device = properties->location == ON_DEVICE;
-	struct physical wanted = {PHYSICAL_MAGIC, on_device ? properties->ordinal : 0, 1, size, on_device ? size : 0};
 	TRY(check_device(wanted.ordinal));
 	TRY(device_take(wanted.ordinal, wanted.charged));
 	*handle = malloc(sizeof wanted);
@@ -47,6 +48,36 @@ API(cuMemCreate, , 10020, struct physical **handle, size_t size, const struct pl
 	}
 	**handle = wanted;
 	return CUDA_SUCCESS;
+}
+
+API(cuMemCreate, , 10020, struct physical **handle, size_t size, const struct placement_properties *properties, uint64_t flags)
+{
+	ON_HEAP(handle && whole_pages(size) && properties && properties->location && !flags);
+	REQUIRE(!(properties->handle_types & FABRIC_HANDLE), CUDA_ERROR_NOT_PERMITTED); // as without an IMEX channel
+	bool on_device = properties->location == ON_DEVICE;
+	return physical_new(handle, (struct physical){PHYSICAL_MAGIC, on_device ? properties->ordinal : 0, 1, size, on_device ? size : 0});
+}
+
+// The file holds a description of the memory, and none of its data.
+API(cuMemExportToShareableHandle, , 10020, int *fd, const struct physical *physical, int type, uint64_t flags)
+{
+	ON_HEAP(fd && physical && physical->magic == PHYSICAL_MAGIC && !flags);
+	REQUIRE(type == FILE_HANDLE, CUDA_ERROR_NOT_SUPPORTED);
+	*fd = memfd_create("gpu-memory", MFD_CLOEXEC);
+	if (write(*fd, physical, sizeof *physical) == sizeof *physical)
+		return CUDA_SUCCESS;
+	close(*fd);
+	return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+// The memory stays on its maker's account.
+API(cuMemImportFromShareableHandle, , 10020, struct physical **handle, intptr_t fd, int type)
+{
+	ON_HEAP(handle);
+	REQUIRE(type == FILE_HANDLE, CUDA_ERROR_NOT_SUPPORTED);
+	struct physical shared;
+	VALID(pread(fd, &shared, sizeof shared, 0) == sizeof shared && shared.magic == PHYSICAL_MAGIC);
+	return physical_new(handle, (struct physical){PHYSICAL_MAGIC, shared.ordinal, 1, shared.size, 0});
 }
 
 API(cuMemRelease, , 10020, struct physical *physical)
