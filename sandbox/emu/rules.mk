@@ -3,7 +3,7 @@ EMU_HEADERS := $(wildcard sandbox/emu/*/*.h)
 emu_objects = $(patsubst %.c,build/%.o,$(wildcard sandbox/emu/core/*.c sandbox/emu/$(1)/*.c))
 EMU_LIBRARY = -shared -Wl,-Bsymbolic,-z,defs,-soname,$(@F)
 
-PRODUCTS += $(addprefix bin/emu/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 nvidia-cuda-mps-control emuctl)
+PRODUCTS += $(addprefix bin/emu/,libcuda.so.1 libcuda.so libnvidia-ml.so.1 nvidia-cuda-mps-control emuctl libstandins.so)
 
 build/sandbox/emu/%.o: sandbox/emu/%.c $(EMU_HEADERS)
 	@mkdir -p $(@D)
@@ -16,7 +16,11 @@ bin/emu/libnvidia-ml.so.1: EMU_LINK = $(EMU_LIBRARY)
 bin/emu/nvidia-cuda-mps-control: $(call emu_objects,mps)
 bin/emu/emuctl: $(call emu_objects,ctl)
 
-bin/emu/libcuda.so.1 bin/emu/libnvidia-ml.so.1 bin/emu/nvidia-cuda-mps-control bin/emu/emuctl:
+# The stand-ins for the runtime and NVIDIA's libraries. Their version numbers are data that a preload overrides.
+bin/emu/libstandins.so: $(patsubst %.c,build/%.o,$(wildcard sandbox/emu/standin/*.c))
+bin/emu/libstandins.so: EMU_LINK = -shared -Wl,-Bsymbolic-functions,-z,defs,-soname,$(@F)
+
+bin/emu/libstandins.so bin/emu/libcuda.so.1 bin/emu/libnvidia-ml.so.1 bin/emu/nvidia-cuda-mps-control bin/emu/emuctl:
 	@mkdir -p $(@D)
 	$(CC) $(LDFLAGS) $(EMU_LINK) -pthread -o $@.new $^ -ldl && mv $@.new $@
 
