@@ -53,8 +53,14 @@ func checkTorchGraphs(t *trial) error {
 	if err != nil {
 		return err
 	}
-	if _, err := t.ask("graphs", env, t.torch("graphs")); err != nil {
+	result, err := t.ask("graphs", env, t.torch("graphs"))
+	switch {
+	case err != nil:
 		return err
+	case !result.Computes && t.report.Driver.Figures != Emulated:
+		return errors.New("adding 1 to 1 on the GPU does not give 2")
+	case !result.Computes:
+		t.observe("the graph ran, but an emulated GPU computes no result")
 	}
 	return attached(page)
 }

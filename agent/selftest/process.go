@@ -39,6 +39,7 @@ type line struct {
 	Kernels       uint64  `json:"kernels"`
 	KernelSeconds float64 `json:"kernel_s"`
 	Job           int64   `json:"job"`
+	Computes      bool    `json:"computes"`
 	Result        int     `json:"result"`
 	State         int     `json:"state"`
 	Name          string  `json:"name"`
@@ -140,15 +141,11 @@ func (e environment) summary() string {
 func (p *process) pid() int { return p.command.Process.Pid }
 
 func (p *process) follow(output io.Reader) {
-	lastWords := "it said nothing"
 	for scanner := bufio.NewScanner(output); scanner.Scan(); {
 		p.trial.raw("%d: %s", p.pid(), scanner.Text())
 		var result line
 		if json.Unmarshal(scanner.Bytes(), &result) != nil || result.Phase == "" {
 			p.words = append(p.words, scanner.Text())
-			if !strings.HasPrefix(scanner.Text(), "srun:") || len(p.words) == 1 {
-				lastWords = scanner.Text()
-			}
 		} else if result.Phase == "figure" {
 			p.trial.figure(result.Name, result.Value, result.Unit)
 		} else if result.Job != 0 {
@@ -158,10 +155,20 @@ func (p *process) follow(output io.Reader) {
 		}
 	}
 	if err := p.command.Wait(); err != nil {
-		p.err = fmt.Errorf("%s ended with %w: %s", filepath.Base(p.command.Path), err, lastWords)
+		p.err = fmt.Errorf("%s ended with %w: %s", filepath.Base(p.command.Path), err, p.lastWords())
 	}
 	close(p.ended)
 	close(p.lines)
+}
+
+// lastWords prefers the program's own to those that srun and cotenant add when it has failed.
+func (p *process) lastWords() string {
+	for _, line := range slices.Backward(p.words) {
+		if !strings.HasPrefix(line, "srun:") && !strings.HasPrefix(line, "cotenant:") {
+			return line
+		}
+	}
+	return strings.Join(p.words, "; ")
 }
 
 func (p *process) hasEnded() bool {

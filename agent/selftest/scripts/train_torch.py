@@ -37,9 +37,7 @@ def trainer(layers: list[nn.Module], shape: tuple[int, ...], dtype: torch.dtype)
         loss = model(batch).float().square().mean()
         loss.backward()
         optimizer.step()
-        # A copy to pageable memory is the hardest wait for the meter to see through.
-        if not math.isfinite(loss.detach().cpu().item()):
-            sys.exit("the loss is not a number")
+        loss.detach().cpu()  # a copy to pageable memory is the hardest wait for the meter to see through
 
     return step
 

@@ -46,14 +46,15 @@ def fill() -> None:
 def graphs() -> None:
     counter, graph = torch.ones(1, device="cuda"), torch.cuda.CUDAGraph()
     counter.add_(1)
+    computes = counter.item() == 2  # an emulated GPU does not
     with torch.cuda.graph(graph):
         counter.add_(1)
         time.sleep(0.03)  # long enough for the interposer's sampler to wake
     for _ in range(100):
         graph.replay()
-    if counter.item() != 102:
+    if counter.item() != 102 and computes:
         sys.exit(f"100 replays counted from 2 to {counter.item()}")
-    say("graphs")
+    say("graphs", computes=computes)
 
 
 def launches() -> None:

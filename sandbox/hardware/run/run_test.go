@@ -146,24 +146,47 @@ func TestEachGroupKeepsItsPartOfTheTime(t *testing.T) {
 	}
 }
 
-// The frameworks take part if make frameworks has installed them.
-func TestBundleInABareRoot(t *testing.T) {
+// inBareRoot runs the archive, with some of this machine's folders in its root.
+func inBareRoot(t *testing.T, folders []string, flags ...string) (selftest.Report, map[string]selftest.Result) {
 	if os.Getenv("COTENANT_BARE_ROOT") == "" {
 		t.Skip("make test-hardware-bundle runs this")
 	}
 	machine, out := withSMI(t, emutest.New(t, emu.Spec{Model: "h100-80gb", Driver: "580"})), t.TempDir()
-	command := exec.Command("../bare-root", machine.Dir(), out, "--faults")
+	command := exec.Command("../bare-root", append([]string{machine.Dir(), out}, flags...)...)
 	command.Stdout, command.Stderr = os.Stdout, os.Stderr
+	command.Env = append(os.Environ(), "BARE_ROOT_FOLDERS="+strings.Join(folders, " "))
 	must(t, command.Run())
-	report, results := readReport(t, out)
+	return readReport(t, out)
+}
+
+func TestBundleInABareRoot(t *testing.T) {
+	report, results := inBareRoot(t, nil, "--faults")
 	if !report.OK() || report.Seconds > 480 || report.Driver.Figures != selftest.Emulated {
 		t.Error(report.Summary())
 	}
 	maySkip := []string{"mig", "mps.partitions", "mps.namespaces", "faults.park", "torch", "jax", "tensorflow", "training", "stock.training"}
 	for _, check := range append(selftest.List(), selftest.ListJobs()...) {
-		ran := results[check.Name].Status == selftest.Passed || results[check.Name].Status == selftest.Observed
-		if !ran && !slices.ContainsFunc(maySkip, func(prefix string) bool { return strings.HasPrefix(check.Name, prefix) }) {
+		if results[check.Name].Status == selftest.Skipped && !slices.ContainsFunc(maySkip, func(prefix string) bool { return strings.HasPrefix(check.Name, prefix) }) {
 			t.Errorf("%s did not run", check.Name)
 		}
+	}
+}
+
+// Speeds are not judged here, since the host's cores do an emulated framework's work.
+func TestFrameworksInABareRoot(t *testing.T) {
+	repo := filepath.Dir(filepath.Dir(emutest.Product(t, "cotenant")))
+	for name, checks := range map[string]string{
+		"torch": "torch,training.allocators,training.torch,training.shares,stock.training", "jax": "jax,training.jax", "tensorflow": "tensorflow",
+	} {
+		t.Run(name, func(t *testing.T) {
+			python := filepath.Join(repo, "build/frameworks", name)
+			if _, err := os.Stat(python); err != nil {
+				t.Skip("make frameworks has not installed it")
+			}
+			folders := []string{repo, filepath.Join(os.Getenv("COTENANT_CACHE"), "frameworks")}
+			if report, _ := inBareRoot(t, folders, "--quick", "--python="+python, "--only="+checks); report.Totals[selftest.Skipped] > 0 {
+				t.Error(report.Summary())
+			}
+		})
 	}
 }
