@@ -4,7 +4,7 @@ export SLURM_CFLAGS ?= $(if $(wildcard $(SLURM_PREFIX)/include/slurm/spank.h),-I
 SPANK_SOURCES := $(wildcard spank/*.c) agent/confine/step/confine.c
 PRODUCTS += bin/spank_cotenant.so bin/libcotenant_step.so bin/cotenant-prolog bin/cotenant-epilog
 
-bin/spank_cotenant.so: $(SPANK_SOURCES) $(wildcard spank/*.h) spank/exports.lds
+bin/spank_cotenant.so: $(SPANK_SOURCES) $(wildcard spank/*.h) agent/interposer/preload.h spank/exports.lds
 	@mkdir -p bin
 	$(CC) $(CFLAGS) $(SLURM_CFLAGS) -fPIC -shared $(LDFLAGS) -Wl,--version-script=spank/exports.lds -o $@ $(SPANK_SOURCES) -ldl
 

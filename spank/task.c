@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "../agent/interposer/preload.h"
 #include "plugin.h"
 
 #define VALUE_MAX 16384
@@ -94,14 +95,13 @@ static bool set_variables(spank_t spank, const char *grant)
 	return !*names || set(spank, SET_BY_US, names);
 }
 
-/* Ours goes last: its wrappers call the driver directly, and would pass over a library behind it. */
 static bool set_preload(spank_t spank, const char *library)
 {
 	char own[VALUE_MAX] = "", both[2 * VALUE_MAX];
 
-	if (spank_getenv(spank, "LD_PRELOAD", own, sizeof own) == ESPANK_NOSPACE)
+	if (strlen(library) >= VALUE_MAX || spank_getenv(spank, "LD_PRELOAD", own, sizeof own) == ESPANK_NOSPACE)
 		return false;
-	snprintf(both, sizeof both, "%s%s%s", own, *own ? ":" : "", library);
+	preload_arrange(both, own, library);
 	return set(spank, "LD_PRELOAD", both) && set(spank, PRELOADED_BY_US, library);
 }
 

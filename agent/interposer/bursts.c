@@ -54,8 +54,11 @@ void burst_settle(void)
 {
 	if (!PEEK(opened_at) || pthread_mutex_trylock(&streams_lock))
 		return;
-	if (!captures && !streams_pending(false))
-		burst_close(clock_ns());
+	bool pending = streams_poll(false);
+	uint64_t now = clock_ns();
+	if (!pending)
+		burst_close(now);
+	queue_review(now);
 	pthread_mutex_unlock(&streams_lock);
 }
 

@@ -3,7 +3,19 @@
 
 enum { DEVICES = 64 };
 
-static CUcontext _Atomic primary[DEVICES];
+static CUcontext _Atomic primary[DEVICES]; // those that are charged for
+static atomic_int retained[DEVICES];
+static pthread_mutex_t primary_lock = PTHREAD_MUTEX_INITIALIZER, contexts_lock = PTHREAD_MUTEX_INITIALIZER;
+
+void contexts_after_fork(void)
+{
+	pthread_mutex_init(&primary_lock, NULL);
+	pthread_mutex_init(&contexts_lock, NULL);
+	for (int i = 0; i < DEVICES; i++) {
+		primary[i] = NULL;
+		retained[i] = 0;
+	}
+}
 
 static CUresult switched(CUresult result)
 {
@@ -15,42 +27,89 @@ CUresult cuCtxSetCurrent(CUcontext context) { return switched(REAL(cuCtxSetCurre
 EXPORT CUresult cuCtxPushCurrent_v2(CUcontext context) { return switched(REAL(cuCtxPushCurrent_v2)(context)); }
 EXPORT CUresult cuCtxPopCurrent_v2(CUcontext *context) { return switched(REAL(cuCtxPopCurrent_v2)(context)); }
 
-static bool may_create(void) { return !attach() || ledger_open_context(); }
-
-EXPORT CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device)
+// before_creation takes contexts_lock, unless it refuses.
+static bool before_creation(void)
 {
-	return may_create() ? switched(REAL(cuCtxCreate_v2)(context, flags, device)) : CUDA_ERROR_OUT_OF_MEMORY;
+	pthread_mutex_lock(&contexts_lock);
+	if (attach() ? ledger_open_context() : !locked_out())
+		return true;
+	pthread_mutex_unlock(&contexts_lock);
+	return false;
 }
 
-EXPORT CUresult cuCtxCreate_v3(CUcontext *context, void *affinities, int count, unsigned flags, CUdevice device)
+// Only the driver knows a context's size, and the program may fill its share straight away.
+static CUresult after_creation(CUresult result)
 {
-	if (!may_create())
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	return switched(REAL(cuCtxCreate_v3)(context, affinities, count, flags, device));
+	if (page && result == CUDA_SUCCESS)
+		await_measurement();
+	else if (page)
+		ledger_close_context();
+	pthread_mutex_unlock(&contexts_lock);
+	return switched(result);
 }
 
-EXPORT CUresult cuCtxCreate_v4(CUcontext *context, void *options, unsigned flags, CUdevice device)
-{
-	if (!may_create())
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	return switched(REAL(cuCtxCreate_v4)(context, options, flags, device));
-}
+#define CREATE(name, parameters, arguments)                                                                            \
+	EXPORT CUresult name parameters                                                                                \
+	{                                                                                                              \
+		return before_creation() ? after_creation(REAL(name) arguments) : CUDA_ERROR_OUT_OF_MEMORY;            \
+	}
 
+CREATE(cuCtxCreate_v2, (CUcontext * context, unsigned flags, CUdevice device), (context, flags, device))
+CREATE(cuCtxCreate_v3, (CUcontext * context, void *affinities, int count, unsigned flags, CUdevice device),
+       (context, affinities, count, flags, device))
+CREATE(cuCtxCreate_v4, (CUcontext * context, void *options, unsigned flags, CUdevice device),
+       (context, options, flags, device))
+
+// A device's primary context is charged once, however many threads retain it at the same time.
 EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
-	if (!may_create())
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	CUresult result = REAL(cuDevicePrimaryCtxRetain)(context, device);
-	if (result == CUDA_SUCCESS && (unsigned)device < DEVICES)
+	if ((unsigned)device >= DEVICES)
+		return REAL(cuDevicePrimaryCtxRetain)(context, device);
+	CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
+	pthread_mutex_lock(&primary_lock);
+	if (primary[device])
+		result = REAL(cuDevicePrimaryCtxRetain)(context, device);
+	else if (before_creation())
+		result = after_creation(REAL(cuDevicePrimaryCtxRetain)(context, device));
+	if (result == CUDA_SUCCESS && page) {
 		primary[device] = *context;
+		retained[device]++;
+	}
+	pthread_mutex_unlock(&primary_lock);
 	return result;
+}
+
+// A larger stack or heap for kernels takes memory at once, in amounts that only the driver knows.
+EXPORT CUresult cuCtxSetLimit(int limit, size_t value)
+{
+	size_t before;
+	bool grows = page && REAL(cuCtxGetLimit)(&before, limit) == CUDA_SUCCESS && value > before;
+	CUresult result = REAL(cuCtxSetLimit)(limit, value);
+	if (result != CUDA_SUCCESS || !grows)
+		return result;
+	uint64_t excess = annex->excess;
+	await_measurement();
+	if (annex->excess <= excess || ledger_is_within(0))
+		return result;
+	ledger_refuse(ledger_job_total(page));
+	REAL(cuCtxSetLimit)(limit, before);
+	await_measurement();
+	return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 static void forget_streams(CUcontext context)
 {
 	pthread_mutex_lock(&streams_lock);
-	streams_forget(context, NULL);
+	streams_forget_context(context);
 	pthread_mutex_unlock(&streams_lock);
+}
+
+static void context_ended(CUcontext context)
+{
+	pthread_mutex_lock(&contexts_lock);
+	ledger_drop_context(context);
+	ledger_close_context();
+	pthread_mutex_unlock(&contexts_lock);
 }
 
 static CUresult destroy(CUresult (*real)(CUcontext), CUcontext context)
@@ -60,7 +119,7 @@ static CUresult destroy(CUresult (*real)(CUcontext), CUcontext context)
 	forget_streams(context);
 	CUresult result = real(context);
 	if (result == CUDA_SUCCESS)
-		ledger_drop_context(context);
+		context_ended(context);
 	return switched(result);
 }
 
@@ -75,19 +134,25 @@ EXPORT CUresult cuGreenCtxDestroy(void *context)
 	return switched(REAL(cuGreenCtxDestroy)(context));
 }
 
+// Libraries retain and release the primary context in passing. Only the last release ends it.
 static CUresult end_primary(CUresult (*real)(CUdevice), CUdevice device, bool reset)
 {
 	CUcontext context = (unsigned)device < DEVICES ? primary[device] : NULL;
 	if (!page || !context)
 		return real(device);
-	forget_streams(context);
+	if (reset || --retained[device] <= 0)
+		forget_streams(context);
 	CUresult result = real(device);
+	if (result != CUDA_SUCCESS)
+		return result;
 	unsigned flags;
-	int active = !reset;
-	if (!reset)
-		REAL(cuDevicePrimaryCtxGetState)(device, &flags, &active); // only the last release ends it
-	if (result == CUDA_SUCCESS && !active)
+	int active = 0;
+	// A context that was reset is still retained, and comes back when it is next used.
+	if (reset && retained[device] > 0)
 		ledger_drop_context(context);
+	else if (REAL(cuDevicePrimaryCtxGetState)(device, &flags, &active) == CUDA_SUCCESS && !active &&
+		 atomic_exchange(&primary[device], NULL))
+		context_ended(context);
 	return result;
 }
 

@@ -16,6 +16,7 @@ enum {
 	CUDA_ERROR_NOT_FOUND = 500,
 	CUDA_ERROR_NOT_READY = 600,
 	CU_EVENT_DISABLE_TIMING = 2,
+	CU_STREAM_CAPTURE_MODE_RELAXED = 2,
 	CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2,
 	CU_MEM_LOCATION_TYPE_DEVICE = 1,
 	CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5,
@@ -28,6 +29,13 @@ enum {
 
 #define CU_STREAM_LEGACY ((CUstream)1)
 #define CU_STREAM_PER_THREAD ((CUstream)2)
+
+// Which stream NULL stands for depends on the form of the function.
+static inline CUstream or_default(CUstream stream, CUstream fallback) { return stream ? stream : fallback; }
+
+// The arguments of copies and captures are all integers or pointers, and few enough to travel in registers.
+#define ANY_PARAMETERS uintptr_t b, uintptr_t c, uintptr_t d, uintptr_t e, uintptr_t f
+#define ANY_ARGUMENTS b, c, d, e, f
 
 // The leading fields of CUlaunchConfig.
 struct launch_config {
@@ -59,14 +67,12 @@ enum function {
 
 extern void *_Atomic driver_functions[ENTRIES];
 void *driver_find(enum function entry);
-CUresult driver_missing(void);
+void *driver_load(enum function entry);
 
 static inline void *driver_function(enum function entry)
 {
 	void *function = driver_functions[entry];
-	if (__builtin_expect(!function, 0))
-		function = driver_find(entry);
-	return function ? function : (void *)driver_missing;
+	return __builtin_expect(function != NULL, 1) ? function : driver_load(entry);
 }
 
 // REAL is the driver's own function, of the type with which it is declared here.
@@ -76,6 +82,7 @@ static inline void *driver_function(enum function entry)
 // Called, but not wrapped.
 CUresult cuCtxGetCurrent(CUcontext *);
 CUresult cuCtxGetDevice(CUdevice *);
+CUresult cuCtxGetLimit(size_t *, int);
 CUresult cuDeviceGetMemPool(CUpool *, CUdevice);
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned *, int *);
 CUresult cuEventCreate(CUevent *, unsigned);
@@ -83,11 +90,16 @@ CUresult cuEventDestroy_v2(CUevent);
 CUresult cuEventRecord(CUevent, CUstream);
 CUresult cuMemPoolGetAttribute(CUpool, int, void *);
 CUresult cuStreamIsCapturing(CUstream, int *);
+CUresult cuThreadExchangeStreamCaptureMode(int *);
+int nvmlDeviceGetUUID(void *, char *, unsigned);
 
 // Wrapped, and called from elsewhere too.
 EXPORT CUresult cuCtxSetCurrent(CUcontext);
 EXPORT CUresult cuEventQuery(CUevent);
+EXPORT CUresult cuMemAllocManaged(CUdeviceptr *, size_t, unsigned);
+EXPORT CUresult cuMemFreeAsync(CUdeviceptr, CUstream);
 EXPORT CUresult cuMemPoolTrimTo(CUpool, size_t);
 EXPORT CUresult cuStreamQuery(CUstream);
+EXPORT CUresult cuStreamSynchronize(CUstream);
 
 #endif

@@ -1,16 +1,20 @@
 // What a launch goes through when it may have to wait.
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include "interposer.h"
 
 #define LONGEST_LEASE SECOND
-#define LONGEST_PACE_WAIT SECOND
-#define STUCK_AFTER (250 * MILLISECOND)
-#define RESCUE_LENGTH (10 * MILLISECOND)
+#define SHORTEST_POLL (20 * MICROSECOND)
+#define LONGEST_POLL (400 * MICROSECOND)
+#define LONGEST_SLEEP (10 * MILLISECOND) // the job may get stuck, or a process that we wait for may die
 
-enum { LARGEST_BATCH = 512 };
+atomic_int gate_waiters;
+atomic_bool always_paced;   // whatever the agent says: a job of several processes under MPS
+atomic_bool always_checked; // the process is dying, or the job is far past its memory limit
+
+// Threads get their batches in the order in which they asked, and only the first one polls the driver.
+static struct waiter {
+	_Atomic uint32_t wake;
+	struct waiter *next;
+} *line; // under streams_lock
 
 // gate_state is the agent's order, or 0 once its lease has run out.
 uint32_t gate_state(uint64_t now)
@@ -23,104 +27,104 @@ uint32_t gate_state(uint64_t now)
 	return 0;
 }
 
-void gate_sleep(uint32_t state, uint64_t ns)
+static struct waiter **place_of(struct waiter *waiter)
 {
-	struct timespec timeout = as_timespec(ns);
-	syscall(SYS_futex, &page->gate, FUTEX_WAIT, state, &timeout, NULL, 0);
+	struct waiter **link = &line;
+	while (*link != waiter)
+		link = &(*link)->next;
+	return link;
 }
 
-// mark_batch records an event after the batch just launched, and returns the previous batch's.
-static CUevent mark_batch(struct lane *lane, bool follows_another)
+static void leave_line(struct waiter *waiter)
 {
-	CUevent previous = NULL;
+	bool was_first = line == waiter;
+	*place_of(waiter) = waiter->next;
+	if (was_first && line)
+		futex_wake(&line->wake);
+	if (was_first)
+		turn_stop_waiting();
+}
+
+// wait_for_batch returns for how long the launch was held.
+static uint64_t wait_for_batch(struct lane *lane)
+{
+	struct waiter self = {0};
+	bool waited = false;
 	pthread_mutex_lock(&streams_lock);
-	if (lane->live && !captures) {
-		CUevent *event = &lane->events[lane->batches++ % 2];
-		if (*event || REAL(cuEventCreate)(event, CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS)
-			REAL(cuEventRecord)(*event, lane->stream);
-		previous = follows_another ? lane->events[lane->batches % 2] : NULL;
-	}
-	pthread_mutex_unlock(&streams_lock);
-	return previous;
-}
-
-static bool batch_is_running(struct lane *lane, CUevent event)
-{
-	pthread_mutex_lock(&streams_lock);
-	bool running = lane->live && !captures && REAL(cuEventQuery)(event) == CUDA_ERROR_NOT_READY;
-	pthread_mutex_unlock(&streams_lock);
-	return running;
-}
-
-// pace keeps at most two batches queued on a stream, each sized to last about a quarter of the quota.
-// Work that is queued cannot be held back, and a program that never syncs would queue minutes of it.
-static void pace(struct lane *lane)
-{
-	CUevent previous = mark_batch(lane, lane->batch_start > lane->finished);
-	uint64_t start = clock_ns(), waited = 0;
-	while (previous && waited < LONGEST_PACE_WAIT && (page->gate & GATE_PACE) && batch_is_running(lane, previous)) {
-		sleep_ns(MAX(waited / 4, 100 * MICROSECOND));
-		waited = clock_ns() - start;
-	}
-	// With no batch to wait for, the last one is done, and took no longer than the time since.
-	uint64_t took = previous ? waited : start - lane->batch_started_at, target = page->quota_ns / 4;
-	lane->batch_start = lane->launched;
-	lane->batch_started_at = start;
-	if (took < target / 2)
-		lane->batch_size = MIN(lane->batch_size * 2, LARGEST_BATCH);
-	else if (waited > target * 2)
-		lane->batch_size = MAX(lane->batch_size * target / waited, 1);
-}
-
-// A kernel that stays unfinished while this stream is empty may be waiting for this very launch,
-// as the ranks of a collective do.
-static bool others_may_depend_on(struct lane *lane)
-{
-	if (!page->pending_mask)
-		return false;
-	pthread_mutex_lock(&streams_lock);
-	bool empty = !lane || captures || !lane_is_pending(lane);
-	pthread_mutex_unlock(&streams_lock);
-	return empty;
-}
-
-// wait_for_turn returns how long it waited.
-static uint64_t wait_for_turn(struct lane *lane)
-{
-	static __thread uint64_t rescued_until;
-	uint64_t start = clock_ns(), now = start, stuck_since = start;
-	gate_waiters++;
-	page->wanting_mask |= slot_bit();
-	for (uint32_t state; now >= rescued_until && ((state = gate_state(now)) & GATE_HOLD);) {
-		gate_sleep(state, STUCK_AFTER / 5);
+	uint64_t now = clock_ns(), start = now, held = 0;
+	*place_of(NULL) = &self;
+	for (;;) {
+		uint32_t gate = gate_state(now), own_wake = self.wake, turn_wake = annex->wake;
+		bool first = line == &self;
+		enum obstacle obstacle = queue_admit(lane, gate, first, now);
+		if (obstacle == NO_OBSTACLE)
+			break;
+		if (!waited) {
+			gate_waiters++;
+			publish_wanting();
+			waited = true;
+		}
+		uint64_t asleep_at = now, rest = page->rest_until - now;
+		pthread_mutex_unlock(&streams_lock);
+		if (obstacle == HOLD && (first || job_is_coupled(now)))
+			futex_wait(&page->gate, gate, LONGEST_SLEEP);
+		else if (obstacle == TURN)
+			futex_wait(&annex->wake, turn_wake, LONGEST_SLEEP);
+		else if (obstacle == REST)
+			futex_wait(&self.wake, own_wake, MIN(rest, LONGEST_SLEEP));
+		else if (obstacle == WINDOW)
+			futex_wait(&self.wake, own_wake, CLAMP((now - start - held) / 8, SHORTEST_POLL, LONGEST_POLL));
+		else
+			futex_wait(&self.wake, own_wake, 5 * LONGEST_SLEEP);
+		pthread_mutex_lock(&streams_lock);
 		now = clock_ns();
-		if (!(page->gate & GATE_HOLD) || !others_may_depend_on(lane))
-			stuck_since = now;
-		else if (now - stuck_since >= STUCK_AFTER)
-			rescued_until = now + RESCUE_LENGTH;
+		if (obstacle != WINDOW)
+			held += now - asleep_at;
 	}
-	gate_waiters--;
-	return now - start;
+	leave_line(&self);
+	pthread_mutex_unlock(&streams_lock);
+	if (waited) {
+		gate_waiters--;
+		sampler_wake();
+	}
+	return held;
 }
 
-bool is_capturing(CUstream stream)
+// Memory that the driver takes by itself, for modules, graphs and stacks, cannot be refused beforehand.
+// On a full GPU it is the launch that fails, and so it is here.
+static bool is_overdrawn(void)
 {
-	int status = 0;
-	return stream != CU_STREAM_LEGACY && REAL(cuStreamIsCapturing)(stream, &status) == CUDA_SUCCESS && status;
+	return PEEK(page->overdrawn) && !ledger_is_within(page->overdraft) && !ledger_refuse(ledger_job_total(page));
 }
 
-// gate_pass returns, when the launch may go, the lane to count it on. NULL means that it does not count.
-struct lane *gate_pass(CUstream stream)
+// gate_pass waits until a launch may go, and gives the lane to count it on, or NULL if it does not count.
+// It returns false if the launch must fail for want of memory.
+bool gate_pass(CUstream stream, struct lane **lane)
 {
+	*lane = NULL;
 	if (!attach() || (PEEK(captures) && is_capturing(stream)))
-		return NULL;
-	struct lane *lane = lane_for(stream);
-	if (lane && (PEEK(page->gate) & GATE_PACE) && batch_is_full(lane))
-		pace(lane);
-	uint64_t held = PEEK(page->gate) & GATE_HOLD ? wait_for_turn(lane) : 0;
+		return true;
+	if (is_overdrawn())
+		return false;
+	struct lane *own = *lane = lane_for(stream);
+	uint32_t gate = PEEK(page->gate);
+	if ((gate & GATE_CALL) && !PEEK(burst_is_open)) {
+		publish_wanting();
+		ring_agent();
+	}
+	bool paced = (gate & GATE_PACE) || PEEK(always_paced);
+	bool must_ask = own && ((gate & GATE_HOLD) || (paced && PEEK(own->launched) >= PEEK(own->allowed)));
+	uint64_t held = must_ask ? wait_for_batch(own) : 0;
 	while (PEEK(dying))
 		sleep_ns(MILLISECOND);
 	if (!PEEK(burst_is_open))
 		burst_open(held);
-	return lane;
+	return true;
+}
+
+void gate_after_fork(void)
+{
+	gate_waiters = 0;
+	always_paced = always_checked = false;
+	line = NULL;
 }

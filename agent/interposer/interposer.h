@@ -1,12 +1,15 @@
 // The interposer meters a job's use of the GPU, caps its memory and makes it wait for its turn.
-// It does nothing before the first CUDA call, and no wait of its own is without a time limit.
+// It does next to nothing before the first CUDA call, and no wait of its own is without a time limit.
 #ifndef INTERPOSER_H
 #define INTERPOSER_H
 
+#include <linux/futex.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "compat.h"
 #include "driver.h"
@@ -16,6 +19,7 @@
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CLAMP(value, low, high) MIN(MAX(value, low), high)
 #define PEEK(place) atomic_load_explicit(&(place), memory_order_acquire)
 #define POKE(place, value) atomic_store_explicit(&(place), value, memory_order_release)
 
@@ -47,67 +51,143 @@ static inline uint64_t raise_to(word *place, uint64_t value)
 	return old;
 }
 
+// futex_wait also serves as a sleep that no thread can be cancelled in.
+static inline void futex_wait(_Atomic uint32_t *place, uint32_t seen, uint64_t ns)
+{
+	struct timespec timeout = as_timespec(ns);
+	syscall(SYS_futex, place, FUTEX_WAIT, seen, &timeout, NULL, 0);
+}
+
+static inline void futex_wake(_Atomic uint32_t *place)
+{
+	++*place;
+	syscall(SYS_futex, place, FUTEX_WAKE, 1, NULL, NULL, 0);
+}
+
+// loader.c, resolve.c and rebind.c
+typedef void *dlsym_function(void *, const char *);
+typedef void *dlopen_function(const char *, int);
+dlsym_function *real_dlsym(void);
+dlopen_function *real_dlopen(void);
+void *stand_in_for(const char *name);
+int entry_named(const char *name);
+void *wrapper_of(enum function entry);
+void *open_if_loaded(const char *file);
+void *look_up_wrapped(void *handle, const char *name);
+void rebind(void *handle);
+void rebind_afresh(void);
+
 // attach.c
-extern struct page *page; // NULL while the library only forwards
+extern struct page *page; // NULL until the process has a slot
 extern struct slot *slot;
+extern struct annex *annex;
 extern atomic_bool dying;
+struct page *job_page(void);
+const char *page_path(void);
 bool attach(void);
+bool locked_out(void);
 bool slot_is_live(int index);
 void ring_agent(void);
+void await_measurement(void);
 __attribute__((format(printf, 1, 2))) void say(const char *format, ...);
 
-static inline uint64_t slot_bit(void) { return UINT64_C(1) << (slot - page->slots); }
+static inline int slots_used(const struct page *job) { return MIN(job->slots_used, SLOTS); }
+static inline bool slot_is_fresh(int index, uint64_t now) { return page->slots[index].sampled_at + STALE_NS >= now; }
 
 // streams.c. A lane is one thread's use of one stream, so that launching threads share no writes.
+enum { MARKERS = 4 };
+
 struct lane {
 	CUstream stream;
 	CUcontext context;
-	atomic_bool live;
-	word launched; // written by the lane's thread alone
-	word finished; // launches known to be done
+	atomic_bool live; // false once its stream is gone, though its work may still run
+	word launched;	  // written by the lane's thread alone
+	word allowed;	  // how far that may go without asking: see queue.c
+	word finished;	  // launches known to be done
 
-	// Pacing: see gate.c.
-	uint64_t batch_start, batch_size, batch_started_at;
-	CUevent events[2];
-	unsigned batches;
+	// The rest is under streams_lock.
+	uint64_t allowed_from; // launched, when it last asked
+	uint64_t excused;      // launches that no longer count as queued
+	struct marker {
+		CUevent event;
+		uint64_t launched; // what is done once the event is
+	} markers[MARKERS];
+	unsigned oldest_marker, marker_count;
+	struct thread *thread;
+	struct lane *_Atomic next, *next_of_thread;
 };
 
-static inline bool batch_is_full(struct lane *lane)
-{
-	uint64_t finished = PEEK(lane->finished);
-	return PEEK(lane->launched) - MAX(lane->batch_start, finished) >= lane->batch_size;
-}
+#define EACH_LANE(lane) for (struct lane *lane = PEEK(lanes); lane; lane = PEEK(lane->next))
 
 extern __thread struct lane *last_lane;
+extern struct lane *_Atomic lanes;
 extern pthread_mutex_t streams_lock; // held while we use a stream or event that the program did not just pass us
-extern atomic_int captures;
-extern atomic_bool burst_is_open;
 struct lane *lane_for(CUstream stream);
-bool lane_is_pending(struct lane *lane);
-bool streams_pending(bool may_switch_context);
+void lane_mark(struct lane *lane);
+bool lane_poll(struct lane *lane);
+bool streams_poll(bool may_switch_context);
+bool streams_unfinished(void);
 uint64_t streams_launched(void);
-void streams_forget(CUcontext context, CUstream stream);
+void streams_mark(CUstream stream);
+void streams_forget_stream(CUstream stream);
+void streams_forget_context(CUcontext context);
 void streams_context_changed(void);
 void streams_after_fork(void);
 
+// capture.c
+extern atomic_int captures;
+bool is_capturing(CUstream stream);
+void capture_after_fork(void);
+
 // bursts.c
+extern atomic_bool burst_is_open;
 void burst_open(uint64_t held_ns);
 void burst_close(uint64_t at);
 void burst_settle(void);
 uint64_t burst_time(uint64_t now);
 void bursts_after_fork(void);
 
-// sampler.c
-extern atomic_int gate_waiters;
+// sampler.c and publish.c
 bool sampler_start(void);
+void sampler_wake(void);
+int pending_processes(void);
+void publish_time(uint64_t now);
+bool publish(uint64_t now, bool pending, bool wanting);
+void publish_wanting(void);
 
 // gate.c
-uint32_t gate_state(uint64_t now);
-void gate_sleep(uint32_t state, uint64_t ns);
-bool is_capturing(CUstream stream);
-struct lane *gate_pass(CUstream stream);
+#define LONE_QUOTA SECOND // the agent's sign that the job has no neighbour and no limit
 
-// ledger.c
+extern atomic_int gate_waiters;
+extern atomic_bool always_paced, always_checked;
+uint32_t gate_state(uint64_t now);
+bool gate_pass(CUstream stream, struct lane **lane);
+void gate_after_fork(void);
+
+// queue.c
+enum obstacle { NO_OBSTACLE, HOLD, LINE, WINDOW, REST, TURN };
+
+enum obstacle queue_admit(struct lane *lane, uint32_t gate, bool first_in_line, uint64_t now);
+void queue_review(uint64_t now);
+void queue_after_fork(void);
+
+// stuck.c
+bool job_is_coupled(uint64_t now);
+bool job_is_stuck(uint64_t now);
+void stuck_note_admission(bool on_empty_lane);
+unsigned stuck_review(uint64_t now, bool progressed, bool counted, bool excused);
+void stuck_after_fork(void);
+
+// turns.c
+enum { WHOLE_TURN = 1000 };
+
+bool turn_take(uint64_t part, uint64_t now);
+void turn_release(uint64_t now);
+void turn_stop_waiting(void);
+
+// ledger.c and blocks.c
+#define GRANULE (UINT64_C(2) << 20) // the driver takes the GPU's memory in pieces of this size
+
 enum kind { POINTER, ARRAY, HANDLE, MAPPING };
 
 struct block {
@@ -122,15 +202,24 @@ struct block {
 
 bool ledger_reserve(uint64_t bytes);
 void ledger_release(uint64_t bytes);
-uint64_t ledger_job_total(void);
+void ledger_adjust(int64_t bytes);
+uint64_t ledger_job_total(const struct page *job);
+uint64_t ledger_room(const struct page *job);
+bool ledger_is_within(uint64_t overdraft);
+bool ledger_refuse(uint64_t needed);
 bool ledger_open_context(void);
+void ledger_close_context(void);
 void ledger_add(struct block block);
 bool ledger_retain(enum kind kind, uint64_t id);
 struct block ledger_take(enum kind kind, uint64_t id);
 void ledger_drop_context(CUcontext context);
 void ledger_after_fork(void);
+void blocks_after_fork(void);
 CUresult finish_allocation(CUresult result, struct block block);
 CUresult finish_free(CUresult result, struct block block);
+
+// contexts.c
+void contexts_after_fork(void);
 
 // pools.c
 void pools_recount(void);

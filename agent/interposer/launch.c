@@ -1,32 +1,45 @@
-// The wrappers for launches, syncs and graph capture.
+// The wrappers for launches and syncs.
 #include "interposer.h"
 
 // The usual launch reads a few words that rarely change, and writes one that is its thread's own.
-static inline struct lane *before_launch(CUstream stream)
+static inline bool may_go_at_once(struct lane *lane, CUstream stream)
 {
-	struct lane *lane = last_lane;
-	if (!lane || lane->stream != stream || !PEEK(lane->live) || !PEEK(burst_is_open) || PEEK(captures) || PEEK(dying))
-		return gate_pass(stream);
+	if (!lane || lane->stream != stream || !PEEK(lane->live) || !PEEK(burst_is_open) || PEEK(captures) ||
+	    PEEK(always_checked))
+		return false;
 	uint32_t gate = PEEK(page->gate);
-	if ((gate & GATE_HOLD) || ((gate & GATE_PACE) && batch_is_full(lane)))
-		return gate_pass(stream);
-	return lane;
+	bool paced = (gate & GATE_PACE) || PEEK(always_paced);
+	return !(gate & GATE_HOLD) && (!paced || PEEK(lane->launched) < PEEK(lane->allowed));
+}
+
+// During a capture, events are the only safe way to follow the launches that really run.
+static void mark_during_capture(struct lane *lane)
+{
+	pthread_mutex_lock(&streams_lock);
+	lane_mark(lane);
+	pthread_mutex_unlock(&streams_lock);
 }
 
 // Counting after the call means that whoever sees the count can ask the driver about the launch.
 static inline CUresult after_launch(struct lane *lane, CUresult result)
 {
-	if (lane && result == CUDA_SUCCESS)
+	if (lane && result == CUDA_SUCCESS) {
 		POKE(lane->launched, PEEK(lane->launched) + 1);
+		if (PEEK(captures))
+			mark_during_capture(lane);
+	} else if (lane) {
+		POKE(lane->allowed, 0);
+	}
 	return result;
 }
-
-static inline CUstream or_default(CUstream stream, CUstream fallback) { return stream ? stream : fallback; }
 
 #define LAUNCH(name, parameters, arguments, stream, fallback)                                                          \
 	EXPORT CUresult name parameters                                                                                \
 	{                                                                                                              \
-		struct lane *lane = before_launch(or_default(stream, fallback));                                       \
+		struct lane *lane = last_lane;                                                                         \
+		CUstream target = or_default(stream, fallback);                                                        \
+		if (!may_go_at_once(lane, target) && !gate_pass(target, &lane))                                        \
+			return CUDA_ERROR_OUT_OF_MEMORY;                                                               \
 		return after_launch(lane, REAL(name) arguments);                                                       \
 	}
 
@@ -86,10 +99,6 @@ STREAM_SYNC(cuStreamQuery_ptsz, CU_STREAM_PER_THREAD)
 SYNC(cuEventSynchronize, (CUevent event), (event))
 SYNC(cuEventQuery, (CUevent event), (event))
 
-// The arguments of copies and captures are all integers or pointers, and few enough to travel in registers.
-#define ANY_PARAMETERS uintptr_t b, uintptr_t c, uintptr_t d, uintptr_t e, uintptr_t f
-#define ANY_ARGUMENTS b, c, d, e, f
-
 #define COPY(name)                                                                                                     \
 	SYNC(name, (uintptr_t a, ANY_PARAMETERS), (a, ANY_ARGUMENTS))                                                  \
 	SYNC(name##_ptds, (uintptr_t a, ANY_PARAMETERS), (a, ANY_ARGUMENTS))
@@ -108,70 +117,3 @@ COPY(cuMemcpyAtoA_v2)
 COPY(cuMemcpy2D_v2)
 COPY(cuMemcpy2DUnaligned_v2)
 COPY(cuMemcpy3D_v2)
-
-// Taking the lock waits out any question that we are putting to the driver.
-static void before_capture(void)
-{
-	pthread_mutex_lock(&streams_lock);
-	captures++;
-	pthread_mutex_unlock(&streams_lock);
-}
-
-static void capture_ended(void)
-{
-	pthread_mutex_lock(&streams_lock);
-	if (captures)
-		captures--;
-	pthread_mutex_unlock(&streams_lock);
-}
-
-#define BEGIN_CAPTURE(name)                                                                                            \
-	EXPORT CUresult name(CUstream stream, ANY_PARAMETERS)                                                          \
-	{                                                                                                              \
-		before_capture();                                                                                      \
-		CUresult result = REAL(name)(stream, ANY_ARGUMENTS);                                                   \
-		if (result != CUDA_SUCCESS)                                                                            \
-			capture_ended();                                                                               \
-		return result;                                                                                         \
-	}
-
-// A capture that was invalidated ends with an error, and a call from the wrong thread ends none.
-#define END_CAPTURE(name, fallback)                                                                                    \
-	EXPORT CUresult name(CUstream stream, void *graph)                                                             \
-	{                                                                                                              \
-		bool was_capturing = is_capturing(or_default(stream, fallback));                                       \
-		CUresult result = REAL(name)(stream, graph);                                                           \
-		if (result == CUDA_SUCCESS || (was_capturing && !is_capturing(or_default(stream, fallback))))          \
-			capture_ended();                                                                               \
-		return result;                                                                                         \
-	}
-
-BEGIN_CAPTURE(cuStreamBeginCapture)
-BEGIN_CAPTURE(cuStreamBeginCapture_ptsz)
-BEGIN_CAPTURE(cuStreamBeginCapture_v2)
-BEGIN_CAPTURE(cuStreamBeginCapture_v2_ptsz)
-BEGIN_CAPTURE(cuStreamBeginCaptureToGraph)
-BEGIN_CAPTURE(cuStreamBeginCaptureToGraph_ptsz)
-BEGIN_CAPTURE(cuStreamBeginCaptureToCig)
-BEGIN_CAPTURE(cuStreamBeginCaptureToCig_ptsz)
-END_CAPTURE(cuStreamEndCapture, CU_STREAM_LEGACY)
-END_CAPTURE(cuStreamEndCapture_ptsz, CU_STREAM_PER_THREAD)
-END_CAPTURE(cuStreamEndCaptureToCig, CU_STREAM_LEGACY)
-END_CAPTURE(cuStreamEndCaptureToCig_ptsz, CU_STREAM_PER_THREAD)
-
-static CUresult destroy_stream(CUresult (*destroy)(CUstream), CUstream stream)
-{
-	bool was_capturing = stream && captures && is_capturing(stream);
-	if (stream) {
-		pthread_mutex_lock(&streams_lock);
-		streams_forget(NULL, stream);
-		pthread_mutex_unlock(&streams_lock);
-	}
-	CUresult result = destroy(stream);
-	if (was_capturing && result == CUDA_SUCCESS)
-		capture_ended();
-	return result;
-}
-
-EXPORT CUresult cuStreamDestroy(CUstream stream) { return destroy_stream(REAL(cuStreamDestroy), stream); }
-EXPORT CUresult cuStreamDestroy_v2(CUstream stream) { return destroy_stream(REAL(cuStreamDestroy_v2), stream); }

@@ -1,6 +1,8 @@
 // The wrappers for plain, pitched, managed, array and virtual memory, and for what is reported as free.
 #include "interposer.h"
 
+enum { ALIGNMENT = 512 };
+
 static CUcontext current_context(void)
 {
 	CUcontext context = NULL;
@@ -14,11 +16,21 @@ static uint64_t times(uint64_t a, uint64_t b)
 	return __builtin_mul_overflow(a, b, &product) ? UINT64_MAX : product;
 }
 
+// footprint is what a buffer takes of the GPU's memory. Small ones share a granule, but none lies across two.
+static uint64_t footprint(uint64_t bytes)
+{
+	if (!bytes || bytes > UINT64_MAX - GRANULE)
+		return bytes;
+	if (bytes > GRANULE / 2)
+		return (bytes + GRANULE - 1) / GRANULE * GRANULE;
+	return GRANULE / (GRANULE / ((bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT));
+}
+
 // ALLOCATE is the body of a wrapper that makes *out with the driver's `call`.
 #define ALLOCATE(block_kind, out, size, owner, call)                                                                   \
 	if (!attach())                                                                                                 \
-		return call;                                                                                           \
-	struct block block = {.kind = block_kind, .bytes = size, .context = owner};                                    \
+		return locked_out() ? CUDA_ERROR_OUT_OF_MEMORY : call;                                                 \
+	struct block block = {.kind = block_kind, .bytes = footprint(size), .context = owner};                         \
 	if (!ledger_reserve(block.bytes))                                                                              \
 		return CUDA_ERROR_OUT_OF_MEMORY;                                                                       \
 	CUresult result = call;                                                                                        \
@@ -30,9 +42,22 @@ EXPORT CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes)
 	ALLOCATE(POINTER, pointer, bytes, current_context(), REAL(cuMemAlloc_v2)(pointer, bytes));
 }
 
-EXPORT CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t bytes, unsigned flags)
+static CUresult allocate_managed(CUdeviceptr *pointer, size_t bytes, unsigned flags)
 {
 	ALLOCATE(POINTER, pointer, bytes, current_context(), REAL(cuMemAllocManaged)(pointer, bytes, flags));
+}
+
+// The driver would let managed memory spill to the host, but only once it had filled the neighbours' part of the GPU.
+EXPORT CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t bytes, unsigned flags)
+{
+	static atomic_flag said;
+	CUresult result = allocate_managed(pointer, bytes, flags);
+	if (result == CUDA_ERROR_OUT_OF_MEMORY && page && page->memory_limit && bytes > ledger_room(page) &&
+	    !atomic_flag_test_and_set(&said))
+		say("managed (unified) memory counts in full, and cannot spill to the host from a share. Ask for a whole "
+		    "GPU with --gres=gpu:1, or have the program take no more than the share: for TensorFlow, JAX and "
+		    "AlphaFold, set TF_FORCE_UNIFIED_MEMORY=0 and XLA_PYTHON_CLIENT_MEM_FRACTION=0.9.");
+	return result;
 }
 
 // cuMemFree also frees what came from a pool.
@@ -49,19 +74,19 @@ EXPORT CUresult cuMemFree_v2(CUdeviceptr pointer)
 EXPORT CUresult cuMemAllocPitch_v2(CUdeviceptr *pointer, size_t *pitch, size_t width, size_t height, unsigned element)
 {
 	if (!attach())
-		return REAL(cuMemAllocPitch_v2)(pointer, pitch, width, height, element);
-	struct block block = {.kind = POINTER, .bytes = times(width, height), .context = current_context()};
+		return locked_out() ? CUDA_ERROR_OUT_OF_MEMORY : REAL(cuMemAllocPitch_v2)(pointer, pitch, width, height, element);
+	struct block block = {.kind = POINTER, .bytes = footprint(times(width, height)), .context = current_context()};
 	if (!ledger_reserve(block.bytes))
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	CUresult result = REAL(cuMemAllocPitch_v2)(pointer, pitch, width, height, element);
 	if (result != CUDA_SUCCESS)
 		return finish_allocation(result, block);
-	if (!ledger_reserve(*pitch * height - block.bytes)) {
+	if (!ledger_reserve(footprint(*pitch * height) - block.bytes)) {
 		REAL(cuMemFree_v2)(*pointer);
 		return finish_allocation(CUDA_ERROR_OUT_OF_MEMORY, block);
 	}
 	block.id = *pointer;
-	block.bytes = *pitch * height;
+	block.bytes = footprint(*pitch * height);
 	return finish_allocation(result, block);
 }
 
@@ -181,7 +206,7 @@ EXPORT CUresult cuMemUnmap(CUdeviceptr address, size_t length)
 	return result;
 }
 
-static uint64_t memory_limit(void) { return attach() ? page->memory_limit : 0; }
+static uint64_t memory_limit(void) { return job_page() ? job_page()->memory_limit : 0; }
 
 EXPORT CUresult cuMemGetInfo_v2(size_t *available, size_t *total)
 {
@@ -189,9 +214,9 @@ EXPORT CUresult cuMemGetInfo_v2(size_t *available, size_t *total)
 	uint64_t limit = result == CUDA_SUCCESS ? memory_limit() : 0;
 	if (!limit)
 		return result;
-	uint64_t used = ledger_job_total();
+	uint64_t room = ledger_room(job_page());
 	if (available)
-		*available = MIN(*available, limit - MIN(used, limit));
+		*available = MIN(*available, room);
 	if (total)
 		*total = MIN(*total, limit);
 	return result;

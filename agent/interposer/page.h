@@ -1,5 +1,8 @@
 // The page that a job's processes share with the agent. agent/meter/layout.go mirrors it.
 // Times are nanoseconds of CLOCK_MONOTONIC. Nobody ever locks the page as a whole.
+//
+// A job that runs across an upgrade has old and new processes on one page. So the layout only ever
+// grows at its end, and zero in a newer field is a valid setting. The first release ended after 64 slots.
 #ifndef PAGE_H
 #define PAGE_H
 
@@ -8,16 +11,20 @@
 #define PAGE_MAGIC 0x0001544e45544f43 // "COTENT" and the layout's version
 
 enum {
-	SLOTS = 64, // one bit each in a mask
+	SLOTS = 4096,
+	FIRST_RELEASE_SLOTS = 64,
+	MASK_WORDS = SLOTS / 64, // a mask has a bit for each slot
 	BUCKETS = 24,
 	HINT_BYTES = 256,
+	UUID_BYTES = 96,
 	STALE_NS = 100000000, // a process that has not sampled for this long is stopped or dead
 };
 
 enum {
 	GATE_HOLD = 1, // launches wait
-	GATE_PACE = 2, // only about a quota of work may be queued
+	GATE_PACE = 2, // only about half a quota of work may be queued
 	GATE_RING = 4, // others wait for this job: touch the file on falling idle
+	GATE_CALL = 8, // this job goes first: touch the file on starting a burst
 };
 
 enum { DYING = 1, ACKNOWLEDGED = 2 };
@@ -31,6 +38,23 @@ struct slot {
 	word bytes;
 	word has_context;
 	word dying;
+};
+
+// The rest of a slot.
+struct annex {
+	word in_use;	    // 0 for a process of the first release
+	word most_bytes;    // since the agent last measured the process
+	word excess;	    // what the driver holds for it beyond its bytes and its context's reserve
+	word turn;	    // its part of the job's turn, in thousandths: see turns.c
+	word waiting_since; // for a turn
+	word stuck_at;	    // when it last saw its work stand still: see stuck.c
+	_Atomic uint32_t wake;	    // a futex: its turn may have come
+	_Atomic uint32_t unmeasured; // a futex: it waits for the agent to measure it
+};
+
+struct masks {
+	word pending; // processes with unfinished work
+	word wanting; // those, and the ones that have just launched or wait to
 };
 
 struct page {
@@ -51,10 +75,9 @@ struct page {
 	// Written by the job.
 	word attached;
 	word sampled_at;
-	word pending_mask; // processes with unfinished work
-	word wanting_mask; // those, and the ones that have just launched or wait to
-	word pending_ns;   // time with any process pending
-	word context_ns;   // the same, summed over processes
+	struct masks masks;
+	word pending_ns; // time with any process pending
+	word context_ns; // the same, summed over processes
 	word launches;
 	word bursts_ended;
 	word merged_ns; // the latest run of bursts with only short gaps
@@ -65,6 +88,25 @@ struct page {
 	word bursts[BUCKETS];
 	word gaps[BUCKETS];
 	struct slot slots[SLOTS];
+
+	// Written by the agent.
+	word measures_on_request; // reading the file asks it to
+	word overdraft;		  // past its limit by more than this, the job's launches fail; 0 is never
+	word overdrawn;
+	word thread_permille; // under MPS, the job's cap on threads; 0 is none
+	word rest_ns;	      // with GATE_PACE, the pause for each launch
+	word lost_ns;
+	char gpu_uuid[UUID_BYTES];
+
+	// Written by the job.
+	word slots_used; // one more than the highest that was ever claimed
+	word coupled_until;
+	word admitted_at; // by job_clock, like the next
+	word peer_admitted_at;
+	word longest_ns;
+	word rest_until;
+	struct masks more_masks[MASK_WORDS - 1];
+	struct annex annexes[SLOTS];
 };
 
 #endif

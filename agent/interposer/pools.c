@@ -1,30 +1,35 @@
 // The wrappers for stream-ordered memory. A pool keeps what is freed into it, and that still
 // occupies the GPU, so it counts against the job until the pool lets it go.
+#include <stdlib.h>
+
 #include "interposer.h"
 
-enum { POOLS = 64 };
-
-static pthread_mutex_t pools_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct pool {
+struct pool {
 	CUpool handle;
 	bool on_host;
-} pools[POOLS];
-static word cached; // part of our slot's bytes
-static atomic_bool freeing; // a free may not have reached its pool yet
+	uint64_t cached; // part of our slot's bytes
+	struct pool *next;
+};
 
-// listed needs the lock. The caches of pools beyond the list's size go uncounted.
+static pthread_mutex_t pools_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct pool *pools;
+static atomic_bool may_shrink; // a pool has a cache, or a free may not have reached its pool yet
+
+// place_of needs the lock. It gives the link to a pool's record, or the list's end.
+static struct pool **place_of(CUpool handle)
+{
+	struct pool **link = &pools;
+	while (*link && (*link)->handle != handle)
+		link = &(*link)->next;
+	return link;
+}
+
 static struct pool *listed(CUpool handle)
 {
-	struct pool *spare = NULL;
-	for (struct pool *pool = pools; pool < pools + POOLS; pool++) {
-		if (pool->handle == handle)
-			return pool;
-		if (!pool->handle && !spare)
-			spare = pool;
-	}
-	if (spare)
-		*spare = (struct pool){.handle = handle};
-	return spare;
+	struct pool **link = place_of(handle);
+	if (!*link && (*link = calloc(1, sizeof **link)))
+		(*link)->handle = handle;
+	return *link;
 }
 
 static uint64_t cache_of(CUpool pool)
@@ -36,21 +41,27 @@ static uint64_t cache_of(CUpool pool)
 	return reserved - MIN(used, reserved);
 }
 
-static void recount(bool trim)
+// recount returns by how much the caches have grown.
+static int64_t recount(bool trim)
 {
 	if (!page || captures)
-		return;
+		return 0;
 	pthread_mutex_lock(&pools_lock);
-	uint64_t total = 0;
-	for (struct pool *pool = pools; pool < pools + POOLS; pool++) {
-		if (!pool->handle || pool->on_host)
+	int64_t growth = 0;
+	for (struct pool *pool = pools; pool; pool = pool->next) {
+		if (pool->on_host)
 			continue;
 		if (trim)
 			REAL(cuMemPoolTrimTo)(pool->handle, 0);
-		total += cache_of(pool->handle);
+		uint64_t cached = cache_of(pool->handle);
+		growth += cached - pool->cached;
+		pool->cached = cached;
+		if (cached)
+			may_shrink = true;
 	}
-	slot->bytes += total - atomic_exchange(&cached, total);
+	ledger_adjust(growth);
 	pthread_mutex_unlock(&pools_lock);
+	return growth;
 }
 
 void pools_recount(void) { recount(false); }
@@ -59,28 +70,26 @@ void pools_trim(void) { recount(true); }
 // A sync makes pools give back what is above their release threshold.
 void pools_after_sync(void)
 {
-	if (PEEK(cached) || (PEEK(freeing) && atomic_exchange(&freeing, false)))
+	if (PEEK(may_shrink) && atomic_exchange(&may_shrink, false))
 		pools_recount();
 }
 
 void pools_after_fork(void)
 {
 	pthread_mutex_init(&pools_lock, NULL);
-	for (int i = 0; i < POOLS; i++)
-		pools[i].handle = NULL;
-	cached = 0;
+	pools = NULL;
 }
 
-// reserve sets a block's bytes aside, taking them from the cache where that is large enough.
+// reserve sets a block's bytes aside, taking them from its pool's cache where that is large enough.
 static bool reserve(CUpool handle, struct block *block)
 {
 	pthread_mutex_lock(&pools_lock);
 	struct pool *pool = handle ? listed(handle) : NULL;
 	if (pool && pool->on_host)
 		block->bytes = 0;
-	bool reused = cached >= block->bytes;
+	bool reused = pool && !captures && pool->cached >= block->bytes;
 	if (reused)
-		cached -= block->bytes;
+		pool->cached -= block->bytes;
 	pthread_mutex_unlock(&pools_lock);
 	return reused || ledger_reserve(block->bytes);
 }
@@ -94,40 +103,50 @@ static CUpool current_pool(void)
 	return pool;
 }
 
-static CUresult allocated(CUresult result, const CUdeviceptr *pointer, struct block block)
+// A pool grows in steps of its own, and may grow although its cache looked large enough. So the limit
+// is checked again afterwards, and an allocation that took the job past it is undone.
+static CUresult allocated(CUresult result, const CUdeviceptr *pointer, CUstream stream, struct block block)
 {
 	block.id = result == CUDA_SUCCESS ? *pointer : 0;
-	pools_recount();
-	return finish_allocation(result, block);
+	if (recount(false) <= 0 || result != CUDA_SUCCESS || ledger_is_within(0))
+		return finish_allocation(result, block);
+	pools_trim();
+	if (ledger_is_within(0))
+		return finish_allocation(result, block);
+	ledger_refuse(ledger_job_total(page));
+	REAL(cuMemFreeAsync)(block.id, stream);
+	REAL(cuStreamSynchronize)(stream);
+	pools_trim();
+	return finish_allocation(CUDA_ERROR_OUT_OF_MEMORY, block);
 }
 
-#define ALLOCATE(name, parameters, arguments, from)                                                                    \
+#define ALLOCATE(name, parameters, arguments, from, fallback)                                                          \
 	EXPORT CUresult name parameters                                                                                \
 	{                                                                                                              \
 		if (!attach())                                                                                         \
-			return REAL(name) arguments;                                                                   \
+			return locked_out() ? CUDA_ERROR_OUT_OF_MEMORY : REAL(name) arguments;                         \
 		struct block block = {.kind = POINTER, .bytes = bytes};                                                \
 		if (!reserve(from, &block))                                                                            \
 			return CUDA_ERROR_OUT_OF_MEMORY;                                                               \
-		return allocated(REAL(name) arguments, pointer, block);                                                \
+		return allocated(REAL(name) arguments, pointer, or_default(stream, fallback), block);                  \
 	}
 
-#define POOL_WRAPPERS(suffix)                                                                                          \
+#define POOL_WRAPPERS(suffix, fallback)                                                                                \
 	ALLOCATE(cuMemAllocAsync##suffix, (CUdeviceptr * pointer, size_t bytes, CUstream stream),                      \
-		 (pointer, bytes, stream), captures ? NULL : current_pool())                                           \
+		 (pointer, bytes, stream), captures ? NULL : current_pool(), fallback)                                 \
 	ALLOCATE(cuMemAllocFromPoolAsync##suffix, (CUdeviceptr * pointer, size_t bytes, CUpool pool, CUstream stream), \
-		 (pointer, bytes, pool, stream), pool)                                                                 \
+		 (pointer, bytes, pool, stream), pool, fallback)                                                       \
 	EXPORT CUresult cuMemFreeAsync##suffix(CUdeviceptr pointer, CUstream stream)                                   \
 	{                                                                                                              \
 		struct block block = ledger_take(POINTER, pointer);                                                    \
 		CUresult result = finish_free(REAL(cuMemFreeAsync##suffix)(pointer, stream), block);                   \
-		freeing = true;                                                                                        \
+		may_shrink = true;                                                                                     \
 		pools_recount();                                                                                       \
 		return result;                                                                                         \
 	}
 
-POOL_WRAPPERS()
-POOL_WRAPPERS(_ptsz)
+POOL_WRAPPERS(, CU_STREAM_LEGACY)
+POOL_WRAPPERS(_ptsz, CU_STREAM_PER_THREAD)
 
 EXPORT CUresult cuMemPoolCreate(CUpool *handle, const struct memory_properties *properties)
 {
@@ -144,11 +163,14 @@ EXPORT CUresult cuMemPoolDestroy(CUpool handle)
 {
 	pthread_mutex_lock(&pools_lock);
 	CUresult result = REAL(cuMemPoolDestroy)(handle);
-	struct pool *pool = result == CUDA_SUCCESS ? listed(handle) : NULL;
-	if (pool)
-		pool->handle = NULL;
+	struct pool **link = place_of(handle), *pool = *link;
+	if (result == CUDA_SUCCESS && pool) {
+		if (pool->cached)
+			ledger_release(pool->cached);
+		*link = pool->next;
+		free(pool);
+	}
 	pthread_mutex_unlock(&pools_lock);
-	pools_recount();
 	return result;
 }
 

@@ -1,5 +1,8 @@
-// How programs come to call the wrappers: by symbol, through dlsym and through cuGetProcAddress.
+// The table of wrapped functions: how a name leads to its wrapper, and a wrapper to the driver.
 #include <dlfcn.h>
+#include <limits.h>
+#include <link.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "interposer.h"
@@ -23,35 +26,11 @@ static const struct symbol {
 
 void *_Atomic driver_functions[ENTRIES];
 
-typedef void *lookup(void *, const char *);
+void *wrapper_of(enum function entry) { return symbols[entry].wrapper; }
 
-__attribute__((used)) lookup *real_dlsym(void)
+int entry_named(const char *name)
 {
-	static lookup *_Atomic function;
-	if (!function)
-		function = dlvsym(RTLD_NEXT, "dlsym", OLD_GLIBC);
-	return function;
-}
-
-// The driver is never loaded from here: a program that has not loaded it does not use CUDA.
-void *driver_find(enum function entry)
-{
-	static void *_Atomic library;
-	if (!library)
-		library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-	void *function = library ? real_dlsym()(library, symbols[entry].name) : NULL;
-	if (function)
-		driver_functions[entry] = function;
-	else
-		dlerror(); // the failure is ours, not the program's
-	return function;
-}
-
-CUresult driver_missing(void) { return CUDA_ERROR_NOT_FOUND; }
-
-static int entry_named(const char *name)
-{
-	if (!name || strncmp(name, "cu", 2))
+	if (strncmp(name, "cu", 2) && strncmp(name, "nvml", 4))
 		return -1;
 	for (int i = 0; i < ENTRIES; i++)
 		if (symbols[i].wrapper && !strcmp(symbols[i].name, name))
@@ -59,7 +38,88 @@ static int entry_named(const char *name)
 	return -1;
 }
 
-static void *lookup_wrapped(void *handle, const char *name)
+// A failure here is ours, and must not show in the program's dlerror.
+static void *or_no_error(void *found)
+{
+	if (!found)
+		dlerror();
+	return found;
+}
+
+void *open_if_loaded(const char *file) { return or_no_error(real_dlopen()(file, RTLD_LAZY | RTLD_NOLOAD)); }
+
+static struct library {
+	const char *file;
+	void *_Atomic handle;
+} cuda = {.file = "libcuda.so.1"}, nvml = {.file = "libnvidia-ml.so.1"};
+
+static struct library *library_of(enum function entry) { return *symbols[entry].name == 'n' ? &nvml : &cuda; }
+
+// driver_find never loads the driver, so that a program that only probes for it learns the truth.
+void *driver_find(enum function entry)
+{
+	struct library *library = library_of(entry);
+	if (!library->handle && real_dlsym())
+		library->handle = open_if_loaded(library->file);
+	if (library->handle && !driver_functions[entry])
+		driver_functions[entry] = or_no_error(real_dlsym()(library->handle, symbols[entry].name));
+	return driver_functions[entry];
+}
+
+struct later_library {
+	int skip;
+	bool past_ours;
+	char file[PATH_MAX];
+};
+
+static int name_later_library(struct dl_phdr_info *library, size_t size, void *data)
+{
+	extern const ElfW(Ehdr) __ehdr_start __attribute__((visibility("hidden")));
+	struct later_library *wanted = data;
+	(void)size;
+	if (wanted->past_ours && !wanted->skip--)
+		return snprintf(wanted->file, sizeof wanted->file, "%s", library->dlpi_name) >= 0;
+	wanted->past_ours |= library->dlpi_addr == (uintptr_t)&__ehdr_start;
+	return false;
+}
+
+// hidden_definition finds the function whose place our export has taken. RTLD_NEXT would miss the
+// libraries of a Python module. Those ahead of ours are left out, since they may be the ones that call us.
+static void *hidden_definition(enum function entry)
+{
+	void *function = NULL;
+	for (int i = 0; !function; i++) {
+		struct later_library library = {.skip = i};
+		if (!dl_iterate_phdr(name_later_library, &library))
+			break;
+		void *handle = *library.file ? open_if_loaded(library.file) : NULL;
+		if (!handle)
+			continue;
+		function = or_no_error(real_dlsym()(handle, symbols[entry].name));
+		if (function == symbols[entry].wrapper)
+			function = NULL;
+		dlclose(handle);
+	}
+	return function;
+}
+
+static CUresult missing(void) { return CUDA_ERROR_NOT_FOUND; }
+
+// driver_load gives something to call. If a wrapper is called before the driver is loaded, the program
+// meant to call a stub that loads it, as TensorFlow's does. The stub knows best where the driver is.
+void *driver_load(enum function entry)
+{
+	void *function = driver_find(entry);
+	if (!function && symbols[entry].wrapper && !library_of(entry)->handle && real_dlsym()) {
+		function = hidden_definition(entry);
+		if (!function && or_no_error(real_dlopen()(library_of(entry)->file, RTLD_LAZY)))
+			function = driver_find(entry);
+	}
+	return function ? function : missing;
+}
+
+// look_up_wrapped is dlsym for the names that we wrap.
+void *look_up_wrapped(void *handle, const char *name)
 {
 	int entry = entry_named(name);
 	void *in_driver = driver_find(entry);
@@ -69,33 +129,6 @@ static void *lookup_wrapped(void *handle, const char *name)
 		found = real_dlsym()(RTLD_NEXT, name);
 	return found && found == in_driver ? symbols[entry].wrapper : found;
 }
-
-__attribute__((used)) lookup *choose_lookup(void *handle, const char *name)
-{
-	return handle != RTLD_NEXT && entry_named(name) >= 0 ? lookup_wrapped : real_dlsym();
-}
-
-// dlsym's answer depends on its return address, so it must be reached by a jump, which C cannot promise.
-__asm__(".pushsection .text\n.globl dlsym\n.type dlsym, %function\n.p2align 4\ndlsym:\n.cfi_startproc\n"
-#if defined(__x86_64__)
-	"endbr64\n"
-	"sub $24, %rsp\n.cfi_adjust_cfa_offset 24\n"
-	"mov %rdi, (%rsp)\nmov %rsi, 8(%rsp)\n"
-	"call choose_lookup\n"
-	"mov (%rsp), %rdi\nmov 8(%rsp), %rsi\n"
-	"add $24, %rsp\n.cfi_adjust_cfa_offset -24\n"
-	"jmp *%rax\n"
-#else
-	"hint 34\n"
-	"stp x29, x30, [sp, -32]!\n"
-	"stp x0, x1, [sp, 16]\n"
-	"bl choose_lookup\n"
-	"mov x16, x0\n"
-	"ldp x0, x1, [sp, 16]\n"
-	"ldp x29, x30, [sp], 32\n"
-	"br x16\n"
-#endif
-	".cfi_endproc\n.size dlsym, .-dlsym\n.popsection");
 
 static bool is_per_thread(int entry) { return strstr(symbols[entry].name, "_pt") != NULL; }
 
@@ -108,6 +141,8 @@ static void *substitute(const char *base, void *function, int version, uint64_t 
 	for (int i = 0; i < ENTRIES; i++) {
 		if (strcmp(symbols[i].base, base))
 			continue;
+		if (symbols[i].wrapper == function) // a stub has passed the question on to us
+			return function;
 		if (symbols[i].since <= version && (per_thread || !is_per_thread(i)))
 			by_version = i;
 		if (driver_find(i) == function && (by_address < 0 || by_version == i))

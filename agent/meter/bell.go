@@ -36,11 +36,16 @@ func NewBell(rest time.Duration, ring func()) (*Bell, error) {
 }
 
 // Watch lasts until Forget is given its result, or the page is closed and its file removed.
-func (b *Bell) Watch(page *Page) (int, error) {
+func (b *Bell) Watch(page *Page) (int, error) { return b.watch(page, unix.IN_ATTRIB) }
+
+// WatchRequests is like Watch, but hears only a process that asks to be measured.
+func (b *Bell) WatchRequests(page *Page) (int, error) { return b.watch(page, unix.IN_ACCESS) }
+
+func (b *Bell) watch(page *Page, events uint32) (int, error) {
 	if b == nil {
 		return -1, nil
 	}
-	watch, err := unix.InotifyAddWatch(b.fd, page.path, unix.IN_ATTRIB)
+	watch, err := unix.InotifyAddWatch(b.fd, page.path, events)
 	if err != nil {
 		return -1, fmt.Errorf("watch %s: %w", page.path, err)
 	}

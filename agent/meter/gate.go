@@ -3,6 +3,7 @@ package meter
 import (
 	"math"
 	"math/bits"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -27,13 +28,16 @@ type Order struct {
 	Hold  bool          // launches wait
 	Quota time.Duration // bounds the work that may be queued; 0 is no bound
 	Ring  bool          // touch the page's file on falling idle
+	Call  bool          // and on starting a burst
+	Rest  time.Duration // with a Quota, the pause that the job makes for each launch
 }
 
 // Waits is the scheduler's account of the time since its last Order.
 type Waits struct {
 	Behind      time.Duration // pending while a neighbour ran
 	Held        time.Duration
-	BehindShare float64 // of recent pending time; the job shortens the bursts that it records by this
+	Lost        time.Duration // the part of those two that the job will not make up
+	BehindShare float64       // of recent pending time; the job shortens the bursts that it records by this
 }
 
 // Activity makes no system call.
@@ -56,8 +60,13 @@ func (l *layout) activity() Activity {
 	if age > staleTime {
 		return activity
 	}
-	activity.Wanting = l.wantingMask.Load() != 0
-	if processes := bits.OnesCount64(l.pendingMask.Load()); processes > 0 {
+	wanting, processes := l.masks.wanting.Load(), bits.OnesCount64(l.masks.pending.Load())
+	for i := range (l.slotsInUse() - 1) / 64 {
+		wanting |= l.moreMasks[i].wanting.Load()
+		processes += bits.OnesCount64(l.moreMasks[i].pending.Load())
+	}
+	activity.Wanting = wanting != 0
+	if processes > 0 {
 		activity.Pending += age
 		activity.Contexts += age * time.Duration(processes)
 	}
@@ -76,18 +85,27 @@ func (p *Page) Command(order Order, waits Waits) error {
 	if order.Ring {
 		gate |= gateRing
 	}
+	if order.Call {
+		gate |= gateCall
+	}
 	return p.access(func(l *layout) {
+		l.restNs.Store(uint64(order.Rest))
 		l.behindNs.Add(uint64(waits.Behind))
+		l.lostNs.Add(uint64(waits.Lost))
 		l.heldNs.Add(uint64(waits.Held))
 		l.behindPermille.Store(uint64(waits.BehindShare * 1000))
 		l.quotaNs.Store(uint64(order.Quota))
 		l.leaseUntil.Store(uint64(monotonic() + Lease))
 		if l.gate.Swap(gate)&gateHold != 0 && !order.Hold {
-			const futexWake = 1
-			// Waiters look again by themselves, should this fail.
-			_, _, _ = unix.Syscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&l.gate)), futexWake, math.MaxInt32)
+			wakeAll(&l.gate)
 		}
 	})
+}
+
+// wakeAll ignores errors, since waiters look again by themselves.
+func wakeAll(futex *atomic.Uint32) {
+	const futexWake = 1
+	_, _, _ = unix.Syscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(futex)), futexWake, math.MaxInt32)
 }
 
 // Go's monotonic clock is CLOCK_MONOTONIC from another origin, and reading it needs no system call.

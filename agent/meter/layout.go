@@ -9,18 +9,27 @@ import (
 // the first also takes anything shorter and the last anything longer.
 const Buckets = 24
 
-// MaxProcesses is how many CUDA processes of one job a page has room for.
-const MaxProcesses = 64
+// Slots is how many processes of one job can use the GPU at once. One more is refused its context.
+const Slots = 4096
+
+// MaxProcesses is how many CUDA processes a page of the first release has room for.
+//
+// Deprecated: use Slots.
+const MaxProcesses = firstReleaseSlots
 
 // The rest of this file mirrors agent/interposer/page.h, which explains the fields.
 const (
 	pageMagic = 0x0001544e45544f43
 	hintBytes = 256
+	uuidBytes = 96
 	staleTime = 100 * time.Millisecond
+
+	firstReleaseSlots = 64
 
 	gateHold = 1
 	gatePace = 2
 	gateRing = 4
+	gateCall = 8
 
 	dying        = 1
 	acknowledged = 2
@@ -31,6 +40,22 @@ type slot struct {
 	bytes      atomic.Uint64
 	hasContext atomic.Uint64
 	dying      atomic.Uint64
+}
+
+type annex struct {
+	inUse        atomic.Uint64
+	mostBytes    atomic.Uint64
+	excess       atomic.Uint64
+	turn         atomic.Uint64
+	waitingSince atomic.Uint64
+	stuckAt      atomic.Uint64
+	wake         atomic.Uint32
+	unmeasured   atomic.Uint32
+}
+
+type masks struct {
+	pending atomic.Uint64
+	wanting atomic.Uint64
 }
 
 type layout struct {
@@ -49,8 +74,7 @@ type layout struct {
 
 	attached         atomic.Uint64
 	sampledAt        atomic.Uint64
-	pendingMask      atomic.Uint64
-	wantingMask      atomic.Uint64
+	masks            masks
 	pendingNs        atomic.Uint64
 	contextNs        atomic.Uint64
 	launches         atomic.Uint64
@@ -62,5 +86,27 @@ type layout struct {
 	largestRefused   atomic.Uint64
 	bursts           [Buckets]atomic.Uint64
 	gaps             [Buckets]atomic.Uint64
-	slots            [MaxProcesses]slot
+	slots            [Slots]slot
+
+	measuresOnRequest atomic.Uint64
+	overdraft         atomic.Uint64
+	overdrawn         atomic.Uint64
+	threadPermille    atomic.Uint64
+	restNs            atomic.Uint64
+	lostNs            atomic.Uint64
+	gpuUUID           [uuidBytes]byte
+
+	slotsUsed      atomic.Uint64
+	coupledUntil   atomic.Uint64
+	admittedAt     atomic.Uint64
+	peerAdmittedAt atomic.Uint64
+	longestNs      atomic.Uint64
+	restUntil      atomic.Uint64
+	moreMasks      [Slots/64 - 1]masks
+	annexes        [Slots]annex
+}
+
+// slotsInUse bounds a search of the slots. Processes of the first release do not count themselves.
+func (l *layout) slotsInUse() int {
+	return int(min(max(l.slotsUsed.Load(), firstReleaseSlots), Slots))
 }

@@ -7,6 +7,7 @@ package meter
 import (
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"runtime/debug"
 	"strings"
@@ -28,6 +29,15 @@ type Settings struct {
 	// TerminateOnSignal makes a process that SIGTERM or SIGINT would kill wait for Acknowledge first.
 	TerminateOnSignal bool
 	Hint              string // ends the out-of-memory line; cut at 255 bytes
+
+	// GPUUUID names the GPU for which NVML shows the job its share. Without it, that is every GPU.
+	GPUUUID string
+	// Overdraft is how far past its limit the driver's own use may take the job before its launches fail. 0 is any distance.
+	Overdraft uint64
+	// MeasuresOnRequest promises that a Bell's WatchRequests leads to Measure. A new context waits for that.
+	MeasuresOnRequest bool
+	// ThreadCap is the job's part of the GPU's threads under MPS, which its processes then have to share. 0 is none.
+	ThreadCap float64
 }
 
 // Page is one job's page. It is safe for concurrent use.
@@ -101,16 +111,25 @@ func (p *Page) restore() error {
 func (s Settings) write(l *layout) {
 	l.memoryLimit.Store(s.MemoryLimit)
 	l.contextBytes.Store(s.ContextBytes)
-	var terminate uint64
-	if s.TerminateOnSignal {
-		terminate = 1
-	}
-	l.terminateOnSignal.Store(terminate)
+	l.terminateOnSignal.Store(flag(s.TerminateOnSignal))
+	l.measuresOnRequest.Store(flag(s.MeasuresOnRequest))
+	l.overdraft.Store(s.Overdraft)
+	l.threadPermille.Store(uint64(math.Round(s.ThreadCap * 1000)))
+	var uuid [uuidBytes]byte
+	copy(uuid[:uuidBytes-1], s.GPUUUID)
+	l.gpuUUID = uuid
 	line := strings.Join(strings.FieldsFunc(s.Hint, unicode.IsControl), " ")
 	var hint [hintBytes]byte
 	copy(hint[:], strings.ToValidUTF8(line[:min(len(line), hintBytes-1)], ""))
 	l.hint = hint
 	l.magic.Store(pageMagic)
+}
+
+func flag(set bool) uint64 {
+	if set {
+		return 1
+	}
+	return 0
 }
 
 // access is the only way to the shared memory. It turns the SIGBUS of a truncated file into an error.
@@ -177,7 +196,7 @@ func (p *Page) Acknowledge(pid int) {
 func (p *Page) eachDying(visit func(pid int, s *slot)) {
 	// Read reports a damaged page.
 	_ = p.access(func(l *layout) {
-		for i := range l.slots {
+		for i := range l.slotsInUse() {
 			s := &l.slots[i]
 			if s.dying.Load() != dying {
 				continue

@@ -33,10 +33,12 @@ func must(t testing.TB, err error) {
 func TestTheLayoutEqualsTheCHeader(t *testing.T) {
 	facts := map[string]any{
 		"PAGE_MAGIC": pageMagic, "STALE_NS": staleTime, "GATE_HOLD": gateHold, "GATE_PACE": gatePace,
-		"GATE_RING": gateRing, "DYING": dying, "ACKNOWLEDGED": acknowledged,
+		"GATE_RING": gateRing, "GATE_CALL": gateCall, "FIRST_RELEASE_SLOTS": firstReleaseSlots, "DYING": dying, "ACKNOWLEDGED": acknowledged,
 	}
-	capital := regexp.MustCompile(`[A-Z]`)
-	for name, mirror := range map[string]reflect.Type{"page": reflect.TypeFor[layout](), "slot": reflect.TypeFor[slot]()} {
+	capital := regexp.MustCompile(`[A-Z]+`)
+	for name, mirror := range map[string]reflect.Type{
+		"page": reflect.TypeFor[layout](), "slot": reflect.TypeFor[slot](), "annex": reflect.TypeFor[annex](), "masks": reflect.TypeFor[masks](),
+	} {
 		facts["sizeof(struct "+name+")"] = mirror.Size()
 		for field := range mirror.Fields() {
 			if member := strings.ToLower(capital.ReplaceAllString(field.Name, "_$0")); member != "_" {

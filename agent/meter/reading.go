@@ -10,17 +10,22 @@ import (
 // Reading is what a job has done since its page was created.
 type Reading struct {
 	Attached  bool // a CUDA process has used the page; without one, the rest is unknown
-	Processes int  // live CUDA processes
+	Processes int  // live processes that have made a context
+	// Coupled says that the job's kernels were seen to wait for each other, so that its processes do not take turns.
+	Coupled bool
 
 	Launches uint64
 	// Busy is the time during which any of the job's processes had unfinished launches, less what
 	// the time-slice scheduler found it to have spent behind a neighbour.
 	Busy   time.Duration
 	Waited time.Duration // held back, or behind a neighbour; known only under that scheduler
+	// Lost is how much further the job would have got alone. It is less than Waited where the host runs ahead of the GPU.
+	Lost time.Duration
 
 	Bursts, Gaps [Buckets]uint64
 
 	MemoryUsed, MemoryPeak uint64
+	MemoryExcess           uint64 // the part of MemoryUsed that the driver took by itself: see Measure
 	Refusals               uint64
 	LargestRefused         uint64 // the job's total that a refused allocation would have needed
 }
@@ -54,25 +59,16 @@ func (p *Page) read(l *layout) Reading {
 		Launches:       l.launches.Load(),
 		Busy:           p.busy,
 		Waited:         behind + duration(l.heldNs.Load()),
+		Lost:           duration(l.lostNs.Load()),
 		Refusals:       l.refusals.Load(),
 		LargestRefused: l.largestRefused.Load(),
 	}
 	for i := range Buckets {
 		reading.Bursts[i], reading.Gaps[i] = l.bursts[i].Load(), l.gaps[i].Load()
 	}
-	var contexts uint64
-	for i := range l.slots {
-		s := &l.slots[i]
-		if s.sampledAt.Load() == 0 {
-			continue
-		}
-		if _, live := p.owner(i); live {
-			reading.Processes++
-			reading.MemoryUsed += s.bytes.Load()
-			contexts += min(s.hasContext.Load(), 1)
-		}
-	}
-	reading.MemoryUsed += (max(contexts, 1) - 1) * p.settings.ContextBytes
+	holdings := p.holdings(l)
+	reading.Processes, reading.MemoryUsed, reading.MemoryExcess = holdings.processes, holdings.total, holdings.excess
+	reading.Coupled = duration(l.coupledUntil.Load()) > monotonic()
 	reading.MemoryPeak = max(l.memoryPeak.Load(), reading.MemoryUsed)
 	return reading
 }

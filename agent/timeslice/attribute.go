@@ -147,6 +147,7 @@ func (t *tenant) settle(dt, pending, own float64) {
 	if t.runsDry() && !t.Hold {
 		t.progress = clamp(own*t.soloTime/t.busyAlone(), t.progress, dt)
 	}
+	t.Lost = seconds(dt - t.progress)
 }
 
 func (t *tenant) planProbe(dt float64, p portion, alone bool) {

@@ -27,6 +27,7 @@ type Verdict struct {
 	Favoured bool          // another is held for it, so step as soon as it falls idle
 
 	Behind, Held time.Duration
+	Lost         time.Duration // the step, less the job's progress
 }
 
 // Policy decides for one GPU. It reads no clock and does no I/O, so that the simulator can run it.
@@ -111,7 +112,7 @@ func (f *Fair) admit(jobs []Job) []*tenant {
 			t.quota = f.minQuota
 			f.tenants[job.ID] = t
 		}
-		t.Job, t.Behind, t.Held = job, 0, 0
+		t.Job, t.Behind, t.Held, t.Lost = job, 0, 0, 0
 		tenants[i] = t
 	}
 	for id, t := range f.tenants {

@@ -240,7 +240,7 @@ func (m *member) observe(now time.Time, elapsed time.Duration) Job {
 		return job
 	}
 	job.Pending = min(max(activity.Pending-m.seen.Pending, 0), elapsed)
-	job.Contexts = min(max(activity.Contexts-m.seen.Contexts, job.Pending), job.Pending*meter.MaxProcesses)
+	job.Contexts = min(max(activity.Contexts-m.seen.Contexts, job.Pending), job.Pending*meter.Slots)
 	job.Launches = min(activity.Launches-min(m.seen.Launches, activity.Launches), uint64(elapsed))
 	job.RanDry = activity.Bursts != m.seen.Bursts
 	job.Merged, job.Wanting = activity.Merged, activity.Wanting
@@ -255,7 +255,7 @@ func (m *member) command(job Job, verdict Verdict) {
 	const keep = 0.95 // about 200 ms of steps
 	m.recentPending = m.recentPending*keep + job.Pending.Seconds()
 	m.recentBehind = m.recentBehind*keep + verdict.Behind.Seconds()
-	waits := meter.Waits{Behind: verdict.Behind, Held: verdict.Held}
+	waits := meter.Waits{Behind: verdict.Behind, Held: verdict.Held, Lost: verdict.Lost}
 	if m.recentPending > 0 {
 		waits.BehindShare = m.recentBehind / m.recentPending
 	}

@@ -106,7 +106,7 @@ func (s Settings) resolve() (settings, error) {
 	r := settings{
 		SwitchCost:   cmp.Or(s.SwitchCost, DefaultSwitchCost),
 		ContextBytes: cmp.Or(s.ContextBytes, DefaultContextBytes),
-		CopyLock:     s.CopyLock.or(Off),
+		CopyLock:     s.CopyLock.or(On),
 		HostPIDs:     s.HostPIDs.or(On),
 	}
 	switch {

@@ -44,12 +44,17 @@ var building sync.Mutex
 // build compiles a file of testdata, once.
 func build(t *testing.T, name string, flags ...string) string {
 	t.Helper()
+	return buildAs(t, name, name, flags...)
+}
+
+func buildAs(t *testing.T, name, source string, flags ...string) string {
+	t.Helper()
 	building.Lock()
 	defer building.Unlock()
 	path := filepath.Join(scratch, name)
 	if _, err := os.Stat(path); err != nil {
-		flags = append(flags, "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", path, "testdata/"+name+".c", "-ldl")
-		output(t, exec.Command("cc", flags...))
+		usual := []string{"-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", path, "testdata/" + source + ".c", "-ldl"}
+		output(t, exec.Command("cc", append(usual, flags...)...))
 	}
 	return path
 }
@@ -80,12 +85,22 @@ type job struct {
 
 func newJob(t *testing.T, settings meter.Settings) *job {
 	t.Helper()
+	return newJobOn(t, emu.Settings{}, settings)
+}
+
+func newJobOn(t *testing.T, driver emu.Settings, settings meter.Settings) *job {
+	t.Helper()
+	return newJobOf(t, emutest.New(t, emu.Spec{Settings: driver}), settings)
+}
+
+func newJobOf(t *testing.T, machine *emu.Machine, settings meter.Settings) *job {
+	t.Helper()
 	page, err := meter.Create(filepath.Join(t.TempDir(), "page"), os.Getuid(), settings)
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { page.Close() })
-	return &job{t, emutest.New(t, emu.Spec{}), page}
+	return &job{t, machine, page}
 }
 
 // command runs a program in the job. Later entries of env win.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -30,7 +31,7 @@ func exports(t *testing.T, path string) (names []string) {
 		t.Fatal(err)
 	}
 	for _, symbol := range symbols {
-		if symbol.Section != elf.SHN_UNDEF {
+		if symbol.Section != elf.SHN_UNDEF && symbol.Section != elf.SHN_ABS {
 			names = append(names, symbol.Name)
 		}
 	}
@@ -57,9 +58,16 @@ func TestItNeedsNothingNewerThanGlibc228(t *testing.T) {
 	}
 }
 
+// wrappers lists the functions of libcuda that the interposer exports.
+func wrappers(t *testing.T) []string {
+	t.Helper()
+	return slices.DeleteFunc(exports(t, emutest.Product(t, library)), func(name string) bool { return !strings.HasPrefix(name, "cu") })
+}
+
 func TestItExportsOnlyWrappers(t *testing.T) {
+	allowed := regexp.MustCompile(`^(cu|nvmlDeviceGetMemoryInfo|dlsym$|dlopen$|execv|posix_spawnp?$|__asan_default_options$)`)
 	for _, name := range exports(t, emutest.Product(t, library)) {
-		if !strings.HasPrefix(name, "cu") && name != "dlsym" {
+		if !allowed.MatchString(name) {
 			t.Errorf("exports %s", name)
 		}
 	}

@@ -44,9 +44,9 @@ func find(t *testing.T, dir, pattern string) string {
 }
 
 func TestEveryEntryPointOfTheToolkitIsWrappedOrExcused(t *testing.T) {
-	wrapped, all := exports(t, emutest.Product(t, library)), exports(t, find(t, "toolkit", "lib/stubs/libcuda.so"))
+	wrapped, all := wrappers(t), exports(t, find(t, "toolkit", "lib/stubs/libcuda.so"))
 	for _, name := range wrapped {
-		if name != "dlsym" && !slices.Contains(all, name) {
+		if !slices.Contains(all, name) {
 			t.Errorf("%s is not a function of NVIDIA's", name)
 		}
 	}
@@ -79,12 +79,10 @@ func realDriver(t *testing.T, program string, preload ...string) *exec.Cmd {
 // compareLookups asks for every wrapped function in every way, with and without the interposer.
 func compareLookups(t *testing.T, bare, interposed *client, versions ...int) {
 	t.Helper()
-	wrapped := exports(t, emutest.Product(t, library))
+	wrapped := wrappers(t)
 	var questions []string
 	for _, name := range wrapped {
-		if name != "dlsym" {
-			questions = append(questions, name, "="+name)
-		}
+		questions = append(questions, name, "="+name)
 		for _, version := range versions {
 			base := suffix.ReplaceAllString(name, "")
 			questions = append(questions, fmt.Sprintf("%s@%d/0", base, version), fmt.Sprintf("%s@%d/2", base, version),
@@ -129,7 +127,7 @@ func TestTheRealRuntimeGetsOurWrappers(t *testing.T) {
 	command := newJob(t, meter.Settings{}).command(build(t, "client"), "LD_PRELOAD="+strings.Join(preload, ":"))
 	command.Stdin = strings.NewReader("=cudaGetDeviceCount &0\n")
 	wrapped := map[string]bool{}
-	for _, name := range exports(t, emutest.Product(t, library)) {
+	for _, name := range wrappers(t) {
 		wrapped[suffix.ReplaceAllString(name, "")] = true
 	}
 	seen := map[string]bool{}

@@ -3,6 +3,8 @@
 //   set N VALUE...         fills cells from N on
 //   where FUNCTION         answers with the library and symbol that FUNCTION resolves to
 //   threads N LINE         runs LINE on N threads at once, in context $2, and answers how many succeeded
+//   repeat LINE            runs LINE until it fails, and answers "RESULT SUCCESSES"
+//   times N LINE           runs LINE N times
 //   fork                   goes on in a child, and waits for it
 //   exit, handle SIGNAL
 // FUNCTION is NAME (dlsym on the driver), =NAME (the global scope, as in direct linking),
@@ -98,6 +100,15 @@ int main(void)
 				cells[atoi(words[1]) + i - 2] = value(words[i], cells);
 		} else if (!strcmp(words[0], "threads")) {
 			result = call_in_threads(atoi(words[1]), words + 2);
+		} else if (!strcmp(words[0], "repeat")) {
+			int count = 0;
+			while (!(result = call(words + 1, cells)))
+				count++;
+			printf("%d %d\n", result, count);
+			continue;
+		} else if (!strcmp(words[0], "times")) {
+			for (int i = atoi(words[1]); i > 0 && !result; i--)
+				result = call(words + 2, cells);
 		} else if (!strcmp(words[0], "fork")) {
 			if (fork())
 				wait(&result);

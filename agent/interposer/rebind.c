@@ -1,0 +1,123 @@
+// A library opened with RTLD_DEEPBIND prefers its own dependencies to anything preloaded, so it would
+// call the driver and dlsym directly. This points its imports at the wrappers.
+#include <dlfcn.h>
+#include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "interposer.h"
+
+#if defined(__x86_64__)
+enum { JUMP_SLOT = R_X86_64_JUMP_SLOT, GLOBAL_DATA = R_X86_64_GLOB_DAT };
+#else
+enum { JUMP_SLOT = R_AARCH64_JUMP_SLOT, GLOBAL_DATA = R_AARCH64_GLOB_DAT };
+#endif
+
+enum { MOST_LIBRARIES = 1024 };
+
+static struct link_map *_Atomic rebound[MOST_LIBRARIES];
+
+// A library that was closed and opened again may have its old handle.
+void rebind_afresh(void)
+{
+	for (int i = 0; i < MOST_LIBRARIES && rebound[i]; i++)
+		rebound[i] = NULL;
+}
+
+static bool is_first_visit(struct link_map *library)
+{
+	for (int i = 0; i < MOST_LIBRARIES; i++) {
+		struct link_map *listed = NULL;
+		if (atomic_compare_exchange_strong(&rebound[i], &listed, library))
+			return true;
+		if (listed == library)
+			return false;
+	}
+	return false;
+}
+
+static uintptr_t dynamic_value(const struct link_map *library, ElfW(Sxword) tag)
+{
+	for (const ElfW(Dyn) *entry = library->l_ld; entry->d_tag != DT_NULL; entry++)
+		if (entry->d_tag == tag)
+			return entry->d_un.d_val;
+	return 0;
+}
+
+// The loader adds the library's base to these entries only where it can write them.
+static const void *dynamic_table(const struct link_map *library, ElfW(Sxword) tag)
+{
+	uintptr_t address = dynamic_value(library, tag);
+	return (const void *)(address < library->l_addr ? address + library->l_addr : address);
+}
+
+static uintptr_t page_of(uintptr_t address) { return address & -(uintptr_t)getpagesize(); }
+
+static int made_read_only(struct dl_phdr_info *library, size_t size, void *place)
+{
+	(void)size;
+	for (const ElfW(Phdr) *segment = library->dlpi_phdr; segment < library->dlpi_phdr + library->dlpi_phnum; segment++) {
+		uintptr_t start = library->dlpi_addr + segment->p_vaddr;
+		if (segment->p_type == PT_GNU_RELRO && (uintptr_t)place >= page_of(start) &&
+		    (uintptr_t)place < page_of(start + segment->p_memsz))
+			return true;
+	}
+	return false;
+}
+
+static void store(void **place, void *function)
+{
+	// Two threads must not open and close the same page at once.
+	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+	if (!dl_iterate_phdr(made_read_only, place)) {
+		*place = function;
+		return;
+	}
+	void *start = (void *)page_of((uintptr_t)place);
+	pthread_mutex_lock(&lock);
+	if (!mprotect(start, 1, PROT_READ | PROT_WRITE)) {
+		*place = function;
+		mprotect(start, 1, PROT_READ);
+	}
+	pthread_mutex_unlock(&lock);
+}
+
+static void *replacement_for(const char *name)
+{
+	int entry = entry_named(name);
+	return entry >= 0 && driver_find(entry) ? wrapper_of(entry) : stand_in_for(name);
+}
+
+static void rebind_imports(const struct link_map *library, ElfW(Sxword) table, ElfW(Sxword) table_size)
+{
+	const ElfW(Sym) *symbols = dynamic_table(library, DT_SYMTAB);
+	const char *names = dynamic_table(library, DT_STRTAB);
+	const ElfW(Rela) *import = dynamic_table(library, table);
+	for (size_t left = dynamic_value(library, table_size) / sizeof *import; left; left--, import++) {
+		unsigned type = ELF64_R_TYPE(import->r_info);
+		const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(import->r_info)];
+		if ((type != JUMP_SLOT && type != GLOBAL_DATA) || symbol->st_shndx != SHN_UNDEF)
+			continue;
+		void **place = (void **)(library->l_addr + import->r_offset), *function = replacement_for(names + symbol->st_name);
+		if (function && *place && *place != function)
+			store(place, function);
+	}
+}
+
+// rebind covers a library, given by its handle, and all that it depends on.
+void rebind(void *handle)
+{
+	struct link_map *library = handle;
+	if (!is_first_visit(library))
+		return;
+	rebind_imports(library, DT_JMPREL, DT_PLTRELSZ);
+	rebind_imports(library, DT_RELA, DT_RELASZ);
+	const char *names = dynamic_table(library, DT_STRTAB);
+	for (const ElfW(Dyn) *entry = library->l_ld; entry->d_tag != DT_NULL; entry++) {
+		void *needed = entry->d_tag == DT_NEEDED ? open_if_loaded(names + entry->d_un.d_val) : NULL;
+		if (needed) {
+			rebind(needed);
+			dlclose(needed);
+		}
+	}
+}
