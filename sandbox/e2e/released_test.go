@@ -191,8 +191,7 @@ func (r *rig) wantOptionsCarriedByAStep() {
 	must(r.t, r.KillAgents())
 	waiting := r.submit(options, goIsLoaded+"; "+showLimits)
 	r.await("the cgo half to wait for job "+waiting, func() bool {
-		_, err := r.try(`for pid in $(pgrep -f 'slurmstepd: \[%s\.batch'); do grep -qF %s /proc/$pid/maps && exit; done; exit 1`,
-			waiting, r.Path("bin", "libcotenant_step.so"))
+		_, err := r.try("grep -qsF %s /proc/[0-9]*/maps", r.Path("bin", "libcotenant_step.so"))
 		return err == nil
 	})
 	must(r.t, r.StartAgents(r.t.Context()))

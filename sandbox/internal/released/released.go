@@ -92,9 +92,8 @@ func shapeOf(values []any) shape {
 		for key, child := range object {
 			s.children["."+key] = append(s.children["."+key], child)
 		}
-		list, _ := value.([]any)
-		for _, item := range list {
-			s.children["[]"] = append(s.children["[]"], item)
+		if list, _ := value.([]any); len(list) > 0 {
+			s.children["[]"] = append(s.children["[]"], list...)
 		}
 	}
 	return s
