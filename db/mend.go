@@ -46,7 +46,8 @@ func (d *DB) use(call func() error) error {
 	if !IsDamaged(err) || d.mender == nil || !d.mendOnce(repairs, err) {
 		return err
 	}
-	if _, err = d.try(call); IsDamaged(err) {
+	_, err = d.try(call)
+	if IsDamaged(err) {
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		d.mender.notBefore = time.Now().Add(mendPause)
@@ -83,7 +84,8 @@ func (d *DB) mendOnce(repairsBefore int, damage error) bool {
 // mend replaces the file, which must not be connected, and connects to the new one.
 func (d *DB) mend(damage error) error {
 	repair := Repair{Damage: damage, KeptAs: unusedName(d.path + ".damaged-")}
-	if repair.Runs, repair.Err = rebuild(d.path, repair.KeptAs); repair.Err == nil {
+	repair.Runs, repair.Err = rebuild(d.path, repair.KeptAs)
+	if repair.Err == nil {
 		repair.Err = d.connect(context.Background())
 	}
 	d.mender.report(repair)

@@ -63,7 +63,8 @@ func (d *DB) repeat(ctx context.Context, remove trim, whileLarger int64) (total 
 			return total, err
 		}
 		removed, err := remove(ctx)
-		if total += removed; err != nil || removed == 0 {
+		total += removed
+		if err != nil || removed == 0 {
 			return total, err
 		}
 	}

@@ -24,7 +24,7 @@ const (
 const (
 	Status   Op = "status"
 	Runs     Op = "runs"
-	OwnGrant Op = "own_grant" // of the job that the calling process is in
+	OwnGrant Op = "own_grant" // asks for the grant of the job that the calling process is in
 )
 
 // Request is one call to the agent.

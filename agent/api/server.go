@@ -71,7 +71,7 @@ type server struct {
 	handle Handler
 
 	mu    sync.Mutex
-	calls map[int]int // in progress, by uid
+	calls map[int]int // the number of calls in progress, by uid
 }
 
 func (s *server) serve(ctx context.Context, conn *net.UnixConn) {

@@ -50,7 +50,7 @@ func newBoard(p policy, catalog *Catalog, s snapshot) *board {
 		}
 	}
 	for _, node := range s.nodes {
-		if len(offered(node)) > 0 {
+		if len(usableGPUs(node)) > 0 {
 			b.addNode(node, running[node.Name])
 		}
 	}
@@ -145,8 +145,8 @@ func steerable(job slurm.Queued) bool {
 	return job.Pending() && job.Shards > 0 && job.GPUs == 0 && job.NodeCount == 1 && !job.Particular && slurm.IsExactJobID(job.DisplayID)
 }
 
-// held tells whether the job waits only for us. A start time that anybody else has set is theirs.
-func held(job slurm.Queued, now time.Time) bool {
+// heldForSteering tells whether the job waits only for us. A start time that anybody else has set is theirs.
+func heldForSteering(job slurm.Queued, now time.Time) bool {
 	until := job.Marks.HeldUntil
 	return job.Pending() && job.Priority > 0 && until.After(now) && job.Eligible.Equal(until)
 }

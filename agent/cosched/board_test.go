@@ -172,7 +172,7 @@ func TestOnlyOurOwnHoldIsEnded(t *testing.T) {
 	job.Marks.HeldUntil, job.Eligible = epoch.Add(time.Second), epoch.Add(time.Second)
 	postponed, onHold := job, job
 	postponed.Eligible, onHold.Priority = epoch.Add(time.Hour), 0
-	if !held(job, epoch) || held(postponed, epoch) || held(onHold, epoch) || held(job, epoch.Add(time.Minute)) {
+	if !heldForSteering(job, epoch) || heldForSteering(postponed, epoch) || heldForSteering(onHold, epoch) || heldForSteering(job, epoch.Add(time.Minute)) {
 		t.Error("wrong about who holds a job")
 	}
 }

@@ -17,14 +17,14 @@ const hostMargin = 1.25
 // Known is what to expect of a job's next run, on its GPU and on its host.
 type Known struct {
 	profile.Profile
-	CPUs       int    // that keep its GPU fed; 0 if that was not measured
+	CPUs       int    // how many keep its GPU fed; 0 if that was not measured
 	HostMemory uint64 // 0 if unknown
 }
 
 // Catalog holds every user's profiles. It is safe for concurrent use, and the zero value is ready.
 type Catalog struct {
 	mu    sync.Mutex
-	users map[int]*shelf
+	users map[int]*userProfiles
 	watts map[string]float64
 }
 
@@ -35,21 +35,21 @@ func (c *Catalog) SetPowerLimits(watts map[string]float64) {
 	c.watts = watts
 }
 
-// shelf is one user's, so that a new run costs no more than that user's profiles.
-type shelf struct {
+// userProfiles are kept apart by user, so that a new run costs no more than that user's profiles.
+type userProfiles struct {
 	book  profile.Book
-	hosts map[profile.Key]host
+	hosts map[profile.Key]hostNeeds
 	known map[profile.Key]Known // nil when it has to be worked out again; never changed
 }
 
-// host is what the runs under one key needed beside the GPU.
-type host struct {
+// hostNeeds is what the runs under one key needed beside the GPU.
+type hostNeeds struct {
 	last, cpusFrom time.Time
 	cpus           int
 	memory         float64
 }
 
-func (h host) with(run share.Run) host {
+func (h hostNeeds) with(run share.Run) hostNeeds {
 	if run.End.After(h.last) {
 		h.last = *run.End
 	}
@@ -70,11 +70,11 @@ func (c *Catalog) Add(run share.Run) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.users == nil {
-		c.users = map[int]*shelf{}
+		c.users = map[int]*userProfiles{}
 	}
 	s := c.users[run.UID]
 	if s == nil {
-		s = &shelf{hosts: map[profile.Key]host{}}
+		s = &userProfiles{hosts: map[profile.Key]hostNeeds{}}
 		c.users[run.UID] = s
 	}
 	if kernels := run.Usage.Kernels; run.Usage.GPUMemory == nil && kernels != nil && kernels.MemoryPeak > 0 {
@@ -95,7 +95,7 @@ func (c *Catalog) Forget(before time.Time) {
 	defer c.mu.Unlock()
 	for uid, s := range c.users {
 		count := len(s.hosts)
-		maps.DeleteFunc(s.hosts, func(_ profile.Key, h host) bool { return h.last.Before(before) })
+		maps.DeleteFunc(s.hosts, func(_ profile.Key, h hostNeeds) bool { return h.last.Before(before) })
 		if len(s.hosts) == 0 {
 			delete(c.users, uid)
 		} else if len(s.hosts) < count {

@@ -29,8 +29,8 @@ import (
 const (
 	// tick is how often local files are looked at. That costs slurmctld nothing.
 	tick = 100 * time.Millisecond
-	// A pass comes when the bell has been quiet this long, so that jobs submitted together are placed
-	// together, or after a third of their hold. The filter also rings before Slurm has queued the job.
+	// A pass comes when no job has been submitted for this long, so that jobs submitted together are placed
+	// together, or after a third of their hold. The filter also tells of a job before Slurm has queued it.
 	quiet = 300 * time.Millisecond
 	// heartbeatLasts is how long jobs may still be held after we have died.
 	heartbeatLasts = 3 * time.Second
@@ -46,8 +46,8 @@ type Scheduler struct {
 	Guard func() error
 
 	catalog    Catalog
-	given      speed.Model                 // the site's own, or the one that ships
-	model      atomic.Pointer[speed.Model] // that, refined
+	unrefined  speed.Model                 // the site's own, or the one that ships
+	model      atomic.Pointer[speed.Model] // the same model, refined from ended runs
 	conditions atomic.Pointer[conditions]
 	site       atomic.Pointer[refine.Site] // nil until slurmctld has answered
 
@@ -55,8 +55,8 @@ type Scheduler struct {
 	calls            budget
 	demand           demand
 	selectParameters *string
-	beaten           time.Time
-	nodes            int // that can take share jobs
+	lastHeartbeat    time.Time
+	nodes            int // how many nodes can take share jobs
 }
 
 // New prepares a co-scheduler. It touches nothing yet.
@@ -64,7 +64,7 @@ func New(cfg config.Config, log logrus.FieldLogger, guard func() error) (*Schedu
 	model, err := cfg.Pack.Model()
 	s := &Scheduler{
 		Config: cfg, Slurm: slurm.Client{BinDir: cfg.SlurmBinDir}, Log: log, Guard: guard,
-		given: model, calls: budget{perSecond: float64(cfg.Pack.MaxCalls)},
+		unrefined: model, calls: budget{perSecond: float64(cfg.Pack.MaxCalls)},
 	}
 	s.model.Store(&model)
 	s.conditions.Store(&conditions{})
@@ -90,21 +90,21 @@ func (s *Scheduler) path(name string) string { return filepath.Join(s.Config.Pac
 
 // Run works until ctx ends, and then lifts its steering.
 func (s *Scheduler) Run(ctx context.Context) error {
-	lock, err := s.claimDir()
+	lock, err := s.lockDir()
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
 	var learning sync.WaitGroup
 	s.steerLoop(ctx, sync.OnceFunc(func() { learning.Go(func() { s.learnLoop(ctx) }) }))
-	s.beat(false)
+	s.updateHeartbeat(false)
 	learning.Wait()
 	_, err = s.Lift(context.WithoutCancel(ctx), time.Now().Add(s.Config.Pack.SteerFor))
 	return err
 }
 
-// claimDir keeps a second co-scheduler out. The files are private, since they hold jobs' names.
-func (s *Scheduler) claimDir() (*os.File, error) {
+// lockDir keeps a second co-scheduler out. The files are private, since they hold jobs' names.
+func (s *Scheduler) lockDir() (*os.File, error) {
 	if err := os.MkdirAll(s.path(usersDir), 0o700); err != nil {
 		return nil, fmt.Errorf("pack.dir: %w: make it, and give it to SlurmUser", err)
 	}
@@ -153,10 +153,11 @@ func (s *Scheduler) learnLoop(ctx context.Context) {
 			}
 			rewritten = time.Now()
 		}
-		err := s.writeTables(stale, *o, written == nil)
-		if pause, written = tick, o; err != nil {
-			pause, written = s.Config.Pack.Refresh, nil
+		if err := s.writeTables(stale, *o, written == nil); err != nil {
 			s.Log.WithError(err).Error("the submit filter's files are out of date")
+			pause, written = s.Config.Pack.Refresh, nil
+		} else {
+			pause, written = tick, o
 		}
 	}
 }
@@ -169,36 +170,59 @@ func (s *Scheduler) writeTables(stale map[int]bool, o conditions, first bool) er
 		delete(stale, uid)
 	}
 	if first {
-		return replace(s.path(versionFile), "1\n")
+		return replaceFile(s.path(versionFile), "1\n")
 	}
 	return nil
 }
 
-// steerLoop asks slurmctld only when the filter has rung, a steering lapses, or pack.refresh has
-// passed. It calls passed after each pass.
-func (s *Scheduler) steerLoop(ctx context.Context, passed func()) {
+// submissions follows the file that the submit filter touches for each job that it holds.
+type submissions struct {
+	last        time.Time
+	firstUnseen time.Time // the first since the last pass; zero if there was none
+}
+
+func (w *submissions) check(path string, now time.Time) {
+	if info, err := os.Stat(path); err == nil && !info.ModTime().Equal(w.last) {
+		w.last, w.firstUnseen = info.ModTime(), cmp.Or(w.firstUnseen, now)
+	}
+}
+
+func (w *submissions) paused(now time.Time) bool { return now.Sub(w.last).Abs() >= quiet }
+
+func (w *submissions) needPass(now time.Time, hold time.Duration) bool {
+	return !w.firstUnseen.IsZero() && (w.paused(now) || now.Sub(w.firstUnseen) >= hold/3)
+}
+
+// passed records a pass that began at now. While jobs keep coming, it may have missed the last ones.
+func (w *submissions) passed(now time.Time) {
+	w.firstUnseen = now
+	if w.paused(now) {
+		w.firstUnseen = time.Time{}
+	}
+}
+
+// steerLoop asks slurmctld only when the filter has held a job, a steering lapses, or pack.refresh has
+// passed. It calls afterPass after each pass.
+func (s *Scheduler) steerLoop(ctx context.Context, afterPass func()) {
+	var submitted submissions
 	var due, notBefore time.Time
-	var rung, unanswered time.Time // the bell's last ring, and its first since the last pass
-	var able bool
-	for ok := true; ok; ok = sleep(ctx, tick) {
-		s.beat(able)
+	var holdJobs bool
+	for {
+		s.updateHeartbeat(holdJobs)
 		now := time.Now()
-		if info, err := os.Stat(s.path(bellFile)); err == nil && !info.ModTime().Equal(rung) {
-			rung, unanswered = info.ModTime(), cmp.Or(unanswered, now)
+		submitted.check(s.path(submittedFile), now)
+		wanted := submitted.needPass(now, s.Config.Pack.Hold) || !now.Before(due)
+		if wanted && !now.Before(notBefore) && s.calls.has(readCalls+1) {
+			var rest time.Duration
+			due, rest, holdJobs = s.pass(ctx)
+			notBefore = time.Now().Add(rest)
+			submitted.passed(now)
+			s.updateHeartbeat(holdJobs)
+			afterPass()
 		}
-		settled := now.Sub(rung).Abs() >= quiet
-		called := !unanswered.IsZero() && (settled || now.Sub(unanswered) >= s.Config.Pack.Hold/3)
-		if !called && now.Before(due) || now.Before(notBefore) || !s.calls.has(readCalls+1) {
-			continue
+		if !sleep(ctx, tick) {
+			return
 		}
-		var rest time.Duration
-		due, rest, able = s.pass(ctx)
-		notBefore = time.Now().Add(rest)
-		if unanswered = now; settled {
-			unanswered = time.Time{}
-		}
-		s.beat(able)
-		passed()
 	}
 }
 
@@ -222,28 +246,28 @@ func (s *Scheduler) pass(ctx context.Context) (due time.Time, rest time.Duration
 		s.tellLearner(now)
 		s.conditions.Store(new(s.demand.sample(now.nodes, now.jobs, &s.catalog, *s.model.Load())))
 		s.demand.sampled = time.Now()
-		s.nodes = len(slices.DeleteFunc(now.nodes, func(node slurm.Node) bool { return len(offered(node)) == 0 }))
+		s.nodes = len(slices.DeleteFunc(now.nodes, func(node slurm.Node) bool { return len(usableGPUs(node)) == 0 }))
 	}
-	left.watch(s.demand.sampled.Add(pack.Refresh))
+	left.wakeBy(s.demand.sampled.Add(pack.Refresh))
 	if left.again {
-		left.watch(began)
+		left.wakeBy(began)
 	}
 	// A hold only costs time where there is one node, or the queue takes longer to read than it lasts.
 	return left.lapses, rest, pack.Steer && !s.Config.ObserveOnly && s.nodes > 1 && rest < pack.Hold/2
 }
 
-// beat tells the filter whether to hold jobs for us.
-func (s *Scheduler) beat(able bool) {
+// updateHeartbeat tells the filter whether to hold jobs for us.
+func (s *Scheduler) updateHeartbeat(able bool) {
 	switch {
-	case !able && !s.beaten.IsZero():
-		s.beaten = time.Time{}
+	case !able && !s.lastHeartbeat.IsZero():
+		s.lastHeartbeat = time.Time{}
 		_ = os.Remove(s.path(heartbeatFile)) // it lapses anyway
-	case able && time.Since(s.beaten) >= heartbeatLasts/4:
-		s.beaten = time.Now()
-		text := fmt.Sprintf("until=%d hold=%d\n", s.beaten.Add(heartbeatLasts).Unix(), int(s.Config.Pack.Hold.Seconds()))
-		if err := replace(s.path(heartbeatFile), text); err != nil {
+	case able && time.Since(s.lastHeartbeat) >= heartbeatLasts/4:
+		s.lastHeartbeat = time.Now()
+		text := fmt.Sprintf("until=%d hold=%d\n", s.lastHeartbeat.Add(heartbeatLasts).Unix(), int(s.Config.Pack.Hold.Seconds()))
+		if err := replaceFile(s.path(heartbeatFile), text); err != nil {
 			s.Log.WithError(err).Error("no heartbeat, so no job is held for steering")
-			s.beaten = s.beaten.Add(s.Config.Pack.Refresh)
+			s.lastHeartbeat = s.lastHeartbeat.Add(s.Config.Pack.Refresh)
 		}
 	}
 }

@@ -87,7 +87,7 @@ func (l *learner) refine() bool {
 		return false
 	}
 	l.nextRefine = time.Now().Add(refinePause)
-	result := l.ledger.Refine(l.given, *site)
+	result := l.ledger.Refine(l.unrefined, *site)
 	if *l.model.Swap(&result.Model) == result.Model {
 		return false
 	}
@@ -116,7 +116,8 @@ func (l *learner) fromAgent(ctx context.Context, dir string, add func(share.Run)
 		for _, run := range reply.Runs.Runs {
 			add(run)
 		}
-		if query.After = reply.Runs.Next; query.After == 0 {
+		query.After = reply.Runs.Next
+		if query.After == 0 {
 			l.agents[dir] = agentSeen{changed: info.ModTime(), asked: now}
 			return
 		}
@@ -135,7 +136,8 @@ func (l *learner) fromSacct(ctx context.Context, add func(share.Run)) error {
 			if _, asked := uids[record.User]; !asked {
 				uids[strings.Clone(record.User)] = uidOf(record.User)
 			}
-			if run.UID = uids[record.User]; run.UID >= 0 && run.JobID == record.JobID {
+			run.UID = uids[record.User]
+			if run.UID >= 0 && run.JobID == record.JobID {
 				run.Name, run.DisplayID = record.Name, record.DisplayID
 				add(run)
 			}

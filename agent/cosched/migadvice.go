@@ -18,7 +18,7 @@ import (
 type MIGAdvice struct {
 	Model    string  `json:"gpu_name"`
 	GPUs     int     `json:"gpus_seen"`
-	InMIG    int     `json:"gpus_in_mig_mode"` // by each one's latest job
+	InMIG    int     `json:"gpus_in_mig_mode"` // judged by each GPU's latest job
 	Keep     int     `json:"keep_in_mig_mode"`
 	Forecast float64 `json:"estimated_peak_demand"`
 	Error    float64 `json:"typical_error"`
@@ -27,8 +27,8 @@ type MIGAdvice struct {
 	Gain     int     `json:"runs_estimated_to_gain"`
 }
 
-// change is a step in the demand.
-type change struct {
+// demandStep is a rise or fall in the demand for instances.
+type demandStep struct {
 	at   time.Time
 	gpus float64
 }
@@ -49,7 +49,7 @@ func AdviseMIG(runs []share.Run, cfg config.Config, model speed.Model, period ti
 		runs := byModel[name]
 		slices.SortStableFunc(runs, func(a, b share.Run) int { return a.Start.Compare(b.Start) })
 		advice, inMIG := MIGAdvice{Model: name}, map[string]bool{}
-		var ends []time.Time // of the share jobs
+		var ends []time.Time // when each share job ended
 		for _, run := range runs {
 			for _, held := range run.Allocations {
 				inMIG[held.GPUUUID] = held.Mode == share.MIG
@@ -59,7 +59,7 @@ func AdviseMIG(runs []share.Run, cfg config.Config, model speed.Model, period ti
 			}
 		}
 		slices.SortFunc(ends, time.Time.Compare)
-		var changes []change
+		var changes []demandStep
 		for started, run := range slices.DeleteFunc(slices.Clone(runs), func(run share.Run) bool { return !isShare(run) }) {
 			ended, _ := slices.BinarySearchFunc(ends, run.Start.Add(1), time.Time.Compare)
 			switch {
@@ -71,7 +71,7 @@ func AdviseMIG(runs []share.Run, cfg config.Config, model speed.Model, period ti
 				continue
 			}
 			part := run.Allocations[0].Share
-			changes = append(changes, change{cmp.Or(run.Submit, run.Start), part}, change{*cmp.Or(run.End, &now), -part})
+			changes = append(changes, demandStep{cmp.Or(run.Submit, run.Start), part}, demandStep{*cmp.Or(run.End, &now), -part})
 		}
 		for uuid, mig := range inMIG {
 			if uuid != "" {
@@ -115,8 +115,8 @@ func gainsOnSlice(run share.Run, cfg config.Config, model speed.Model, jobsPerGP
 }
 
 // peaks gives the highest demand in each period, oldest first. The last period ends now.
-func peaks(changes []change, first, now time.Time, period time.Duration) []float64 {
-	slices.SortFunc(changes, func(a, b change) int { return cmp.Or(a.at.Compare(b.at), cmp.Compare(a.gpus, b.gpus)) })
+func peaks(changes []demandStep, first, now time.Time, period time.Duration) []float64 {
+	slices.SortFunc(changes, func(a, b demandStep) int { return cmp.Or(a.at.Compare(b.at), cmp.Compare(a.gpus, b.gpus)) })
 	var level float64
 	var all []float64
 	for end := now.Add(-now.Sub(first).Truncate(period)); !end.After(now); end = end.Add(period) {

@@ -38,7 +38,7 @@ func (d *demand) sample(nodes []slurm.Node, jobs []slurm.Queued, catalog *Catalo
 	var census outlook.Census
 	var shards float64
 	for _, node := range nodes {
-		for _, gpu := range offered(node) {
+		for _, gpu := range usableGPUs(node) {
 			census.GPUs, shards = census.GPUs+1, shards+float64(gpu.Shards)
 			if len(gpu.MIGSizes) == 0 {
 				census.PlainGPUs++
@@ -54,7 +54,7 @@ func (d *demand) sample(nodes []slurm.Node, jobs []slurm.Queued, catalog *Catalo
 		return o
 	}
 	for _, job := range jobs {
-		if job.Pending() && !job.WaitsForRoom() && !held(job, time.Now()) {
+		if job.Pending() && !job.WaitsForRoom() && !heldForSteering(job, time.Now()) {
 			continue
 		}
 		size := float64(job.GPUs) + float64(job.Shards)*census.GPUs/shards
@@ -75,7 +75,7 @@ func (d *demand) sample(nodes []slurm.Node, jobs []slurm.Queued, catalog *Catalo
 func powerLimits(nodes []slurm.Node) map[string]float64 {
 	limits := map[string]float64{}
 	for _, node := range nodes {
-		for _, gpu := range offered(node) {
+		for _, gpu := range usableGPUs(node) {
 			watts := float64(gpu.Watts)
 			if other, seen := limits[gpu.Type]; seen && other != watts {
 				watts = 0
@@ -86,8 +86,8 @@ func powerLimits(nodes []slurm.Node) map[string]float64 {
 	return limits
 }
 
-// offered is the GPUs of a node that can take share jobs now.
-func offered(node slurm.Node) []share.GPUOffer {
+// usableGPUs is the GPUs of a node that can take share jobs now.
+func usableGPUs(node slurm.Node) []share.GPUOffer {
 	if !node.Usable || node.Offer == nil {
 		return nil
 	}

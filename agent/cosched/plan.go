@@ -33,7 +33,7 @@ func plan(p policy, catalog *Catalog, s snapshot, jobs []slurm.Queued, exclusion
 		}
 	}
 	slices.SortStableFunc(pending, func(x, y *slurm.Queued) int { return y.Priority - x.Priority })
-	pins := b.together(pending[:min(len(pending), place.MostTogether)], exclusions)
+	pins := b.placeTogether(pending[:min(len(pending), place.MostTogether)], exclusions)
 	for i, queued := range pending {
 		job, own := b.describe(*queued), exclusions[queued.DisplayID]
 		allowed := b.allowedBy(own)
@@ -55,7 +55,7 @@ func plan(p policy, catalog *Catalog, s snapshot, jobs []slurm.Queued, exclusion
 	}
 }
 
-func (b *board) together(group []*slurm.Queued, exclusions map[string]string) []int {
+func (b *board) placeTogether(group []*slurm.Queued, exclusions map[string]string) []int {
 	jobs, allowed := make([]place.Job, len(group)), make([]func(int) bool, len(group))
 	for i, queued := range group {
 		jobs[i], allowed[i] = b.describe(*queued), b.allowedBy(exclusions[queued.DisplayID])

@@ -58,7 +58,7 @@ func (s *Scheduler) read(ctx context.Context, wantNodes bool) (now snapshot, err
 		return now, err
 	}
 	now.now = time.Now()
-	if wantNodes || slices.ContainsFunc(now.jobs, func(job slurm.Queued) bool { return held(job, now.now) }) {
+	if wantNodes || slices.ContainsFunc(now.jobs, func(job slurm.Queued) bool { return heldForSteering(job, now.now) }) {
 		s.calls.spend()
 		now.nodes, err = s.Slurm.Nodes(ctx)
 	}
@@ -68,12 +68,12 @@ func (s *Scheduler) read(ctx context.Context, wantNodes bool) (now snapshot, err
 // outcome is what a pass leaves for later.
 type outcome struct {
 	again  bool      // it ran out of calls
-	lapses time.Time // when the next steering does; zero if none is in force
+	lapses time.Time // when the next steering lapses; zero if none is in force
 	// noRoom has the jobs that were let go to wait for room. An array's tasks share one id until then.
 	noRoom map[uint32]bool
 }
 
-func (o *outcome) watch(until time.Time) {
+func (o *outcome) wakeBy(until time.Time) {
 	if o.lapses.IsZero() || until.Before(o.lapses) {
 		o.lapses = until
 	}
@@ -86,12 +86,12 @@ func (s *Scheduler) steer(ctx context.Context, now snapshot) (o outcome, err err
 	for _, job := range now.jobs {
 		switch steering := job.Marks.Steering; {
 		case !job.Pending():
-		case steering == nil && held(job, now.now):
+		case steering == nil && heldForSteering(job, now.now):
 			waiting = append(waiting, job)
 		case steering != nil && (!steering.Until.After(now.now) || job.Reason == "BadConstraints"):
 			lapsed = append(lapsed, job)
 		case steering != nil:
-			o.watch(steering.Until)
+			o.wakeBy(steering.Until)
 		}
 	}
 	if len(waiting)+len(lapsed) == 0 {
@@ -106,11 +106,12 @@ func (s *Scheduler) steer(ctx context.Context, now snapshot) (o outcome, err err
 		if !job.Marks.Steering.InForce(exclusions[job.DisplayID]) {
 			continue
 		}
-		if o.again = !s.calls.spend(); o.again {
+		if !s.calls.spend() {
+			o.again = true
 			return o, nil
 		}
 		if err := s.lift(ctx, job); err != nil {
-			o.watch(time.Now().Add(s.Config.Pack.SteerFor))
+			o.wakeBy(time.Now().Add(s.Config.Pack.SteerFor))
 		}
 	}
 	if len(waiting) > 0 {
@@ -127,15 +128,16 @@ func (s *Scheduler) apply(ctx context.Context, d decision, o *outcome) bool {
 		return true
 	}
 	o.noRoom[d.job.JobID] = len(open) == 0
-	if o.again = !s.calls.spend(); o.again {
+	if !s.calls.spend() {
+		o.again = true
 		return false
 	}
 	log := s.Log.WithField("job", d.job.DisplayID)
 	var err error
-	if steerable(d.job) && slices.Contains(open, d.node) && s.guarded() {
+	if steerable(d.job) && slices.Contains(open, d.node) && s.guardIsRunning() {
 		steering := slurm.Steering{Node: d.node, Until: time.Now().Add(s.Config.Pack.SteerFor), Own: d.own, Reason: d.reason}
 		err = s.Slurm.Steer(ctx, d.job, steering, slices.DeleteFunc(open, func(name string) bool { return name == d.node }))
-		o.watch(steering.Until)
+		o.wakeBy(steering.Until)
 		log = log.WithFields(logrus.Fields{"node": d.node, "reason": d.reason})
 	} else {
 		err = s.Slurm.Release(ctx, d.job)
@@ -148,8 +150,8 @@ func (s *Scheduler) apply(ctx context.Context, d decision, o *outcome) bool {
 	return ctx.Err() == nil
 }
 
-// guarded tells whether something would lift our steering if we were killed now.
-func (s *Scheduler) guarded() bool {
+// guardIsRunning tells whether something would lift our steering if we were killed now.
+func (s *Scheduler) guardIsRunning() bool {
 	err := s.Guard()
 	if err != nil {
 		s.Log.WithError(err).Error("no steering without the process that lifts it after a crash")
@@ -158,7 +160,8 @@ func (s *Scheduler) guarded() bool {
 }
 
 func (s *Scheduler) lift(ctx context.Context, job slurm.Queued) error {
-	log, err := s.Log.WithField("job", job.DisplayID), s.Slurm.Lift(ctx, job)
+	log := s.Log.WithField("job", job.DisplayID)
+	err := s.Slurm.Lift(ctx, job)
 	if err != nil {
 		log.WithError(err).Warn("its steering was not lifted")
 	} else {

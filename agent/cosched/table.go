@@ -16,12 +16,12 @@ import (
 	"cotenant/agent/slurm"
 )
 
-// The files in pack.dir. etc/cotenant_auto.lua reads all but the bell, which it writes.
+// The files in pack.dir. etc/cotenant_auto.lua touches submittedFile, and reads the others.
 const (
 	usersDir      = "users"
 	versionFile   = "version"
 	heartbeatFile = "heartbeat"
-	bellFile      = "bell"
+	submittedFile = "bell"
 )
 
 // policy is what the site allows, and the model by which to choose within that.
@@ -87,7 +87,7 @@ func (s *Scheduler) writeTable(uid int, o conditions) error {
 	if old, _ := os.ReadFile(path); string(old) == text {
 		return nil
 	}
-	return replace(path, text)
+	return replaceFile(path, text)
 }
 
 // dropTables removes the files of users whose runs have all been forgotten.
@@ -101,8 +101,8 @@ func (s *Scheduler) dropTables() {
 	}
 }
 
-// replace does not sync: every file here is made again at the next start.
-func replace(path, text string) error {
+// replaceFile does not sync: every file here is made again at the next start.
+func replaceFile(path, text string) error {
 	if err := os.WriteFile(path+".new", []byte(text), 0o600); err != nil {
 		return err
 	}

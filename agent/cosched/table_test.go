@@ -46,7 +46,7 @@ func submit(t *testing.T, catalog *Catalog, o conditions, heartbeat, fields stri
 		"gpus.lua": gpus.Text, "users/7": defaultPolicy().table(catalog.Of(7), o), versionFile: "1\n", heartbeatFile: heartbeat,
 	} {
 		_ = os.Mkdir(filepath.Join(dir, usersDir), 0o700)
-		if err := replace(filepath.Join(dir, name), text); err != nil {
+		if err := replaceFile(filepath.Join(dir, name), text); err != nil {
 			t.Fatal(err)
 		}
 	}

@@ -17,7 +17,8 @@ func (e *endpoint) moveTo(address string, collector metrics.Collector, log logru
 	if address == e.address {
 		return nil
 	}
-	if e.close(); address == "" {
+	e.close()
+	if address == "" {
 		return nil
 	}
 	server, err := metrics.Listen(address, collector)

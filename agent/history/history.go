@@ -90,10 +90,10 @@ func wake(sleeper chan<- struct{}) {
 
 func (s *Service) send(ctx context.Context) {
 	sender := outbox.Sender{Store: s.store, Ledger: s.client, Log: s.log, Now: time.Now}
-	s.complain(ctx, sender.Retry(ctx)) // the settings may have changed while the agent was down
+	s.logRetry(ctx, sender.Retry(ctx)) // the settings may have changed while the agent was down
 	for {
 		next, err := sender.Send(ctx, s.settings.Load().Accounting)
-		s.complain(ctx, err)
+		s.logRetry(ctx, err)
 		pause := upkeepInterval
 		if !next.IsZero() {
 			pause = min(pause, time.Until(next))
@@ -102,7 +102,7 @@ func (s *Service) send(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-s.retryOutbox:
-			s.complain(ctx, sender.Retry(ctx))
+			s.logRetry(ctx, sender.Retry(ctx))
 		case <-s.runEnded:
 		case <-time.After(pause - gatherTime):
 		}
@@ -123,7 +123,7 @@ func (s *Service) keepUp(ctx context.Context) {
 	}
 	for {
 		settings := s.settings.Load()
-		s.complain(ctx, endpoint.moveTo(settings.Metrics.Listen, collector, s.log))
+		s.logRetry(ctx, endpoint.moveTo(settings.Metrics.Listen, collector, s.log))
 		s.prune(ctx, settings.Retention)
 		select {
 		case <-ctx.Done():
@@ -140,10 +140,10 @@ func (s *Service) prune(ctx context.Context, keep config.Retention) {
 	if dropped > 0 {
 		s.log.WithField("runs", dropped).Warn("dropped the oldest runs early: raise retention.max_size to keep more")
 	}
-	s.complain(ctx, err)
+	s.logRetry(ctx, err)
 }
 
-func (s *Service) complain(ctx context.Context, err error) {
+func (s *Service) logRetry(ctx context.Context, err error) {
 	if err != nil && ctx.Err() == nil {
 		s.log.WithError(err).Error("will try again")
 	}

@@ -5,7 +5,7 @@ type Device struct {
 	Busy        *float64
 	Memory      map[int]uint64  // by pid
 	ProcessBusy map[int]float64 // by pid; blind to MPS clients
-	Source      string          // of Busy and ProcessBusy
+	Source      string          // where Busy and ProcessBusy come from
 }
 
 // Claim is what is known of a job apart from the GPU's report.

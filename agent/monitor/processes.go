@@ -38,7 +38,8 @@ func locate(step jobdir.Step) located {
 	at := located{Step: step, memory: memoryCgroup(step.Cgroups)}
 	if found, ok := FindCgroup(step.Cgroups); ok {
 		dir := filepath.Join(CgroupRoot, found.Step)
-		if at.dirs = cgroup.Tree(dir); at.dirs == nil { // it has just ended
+		at.dirs = cgroup.Tree(dir)
+		if at.dirs == nil { // it has just ended
 			at.dirs = []string{dir}
 		}
 		if found.V2 {
@@ -100,7 +101,7 @@ type HostMeter struct {
 
 type meteredStep struct {
 	located
-	seconds float64 // of CPU so far
+	seconds float64 // the CPU time used so far
 	reads   int
 	pss     *pssMeter
 }

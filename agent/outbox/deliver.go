@@ -42,7 +42,7 @@ const (
 // outcome is where one run's delivery stands.
 type outcome struct {
 	verdict verdict
-	problem string // if early, failed or blocked
+	problem string // the cause, if the verdict is early, failed or blocked
 	// contended says that other nodes or runs write to the same record. Slurm has no
 	// compare-and-set, so one of them can overwrite this part with a text that it read earlier.
 	contended bool
@@ -120,7 +120,8 @@ func (c courier) write(ctx context.Context, run share.Run, step outcome, stale b
 		if err != nil {
 			return outcome{verdict: failed, problem: err.Error()}
 		}
-		if step = judge(run, c.field, records); step.verdict != absent {
+		step = judge(run, c.field, records)
+		if step.verdict != absent {
 			return step
 		}
 	}

@@ -57,7 +57,8 @@ func Deliver(ctx context.Context, ledger Ledger, field string, in io.Reader, rec
 			complain(fmt.Sprintf("line %d is not from `cotenantd outbox export`: %.60q", number, line))
 			return nil
 		}
-		if batch = append(batch, entry); len(batch) < batchSize {
+		batch = append(batch, entry)
+		if len(batch) < batchSize {
 			return nil
 		}
 		defer func() { batch = nil }()

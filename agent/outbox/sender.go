@@ -32,7 +32,7 @@ type Sender struct {
 	Log    logrus.FieldLogger
 	Now    func() time.Time
 
-	failures int       // of sacct, in a row
+	failures int       // how many calls of sacct have failed in a row
 	notUntil time.Time // while sacct fails, new entries wait too
 }
 
@@ -110,7 +110,7 @@ func (s *Sender) takeTurns(ctx context.Context) ([]db.Entry, error) {
 			ready = append(ready, entry)
 			continue
 		}
-		entry.Attempts, entry.Due = 1, s.Now().Add(turn(entry.Run))
+		entry.Attempts, entry.Due = 1, s.Now().Add(stagger(entry.Run))
 		if err := s.Store.UpdateEntry(ctx, entry); err != nil {
 			return nil, err
 		}
@@ -129,17 +129,17 @@ func (s *Sender) holdOff(cause error) {
 
 func (s *Sender) record(ctx context.Context, entry db.Entry, result outcome) error {
 	log := s.Log.WithField("job", displayID(entry.Run))
-	wait, seen := backoff(entry.Attempts)+turn(entry.Run), 0
+	wait, seen := backoff(entry.Attempts)+stagger(entry.Run), 0
 	switch {
 	case result.verdict == present && (!result.contended || entry.Seen >= len(rechecks)):
 		log.Debug("the summary is in Slurm's accounting")
 		_, err := s.Store.RemoveEntry(ctx, entry.ID, entry.Run.JobID)
 		return err
 	case result.verdict == present:
-		wait, seen = rechecks[entry.Seen]+turn(entry.Run), entry.Seen+1
+		wait, seen = rechecks[entry.Seen]+stagger(entry.Run), entry.Seen+1
 	case result.verdict == written && entry.Problem != "":
 		// The wait for the record is over. Only lost writes should slow the next check.
-		entry.Attempts, wait = 0, firstRetry+turn(entry.Run)
+		entry.Attempts, wait = 0, firstRetry+stagger(entry.Run)
 	case result.verdict >= failed && result.problem != entry.Problem:
 		log.Warn("the summary is not in Slurm's accounting: " + result.problem)
 	}
@@ -155,7 +155,8 @@ func (s *Sender) record(ctx context.Context, entry db.Entry, result outcome) err
 func backoff(attempts int) time.Duration {
 	wait := firstRetry
 	for range attempts {
-		if wait += wait / 2; wait >= longestRetry {
+		wait += wait / 2
+		if wait >= longestRetry {
 			wait = longestRetry
 			break
 		}
@@ -163,8 +164,8 @@ func backoff(attempts int) time.Duration {
 	return wait - rand.N(wait/4)
 }
 
-// turn is a random wait that spreads out the writes of a job's nodes.
-func turn(run share.Run) time.Duration {
+// stagger is a random wait that spreads out the writes of a job's nodes.
+func stagger(run share.Run) time.Duration {
 	if len(run.Nodes) <= 1 {
 		return 0
 	}

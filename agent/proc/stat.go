@@ -18,8 +18,8 @@ const (
 type Stat struct {
 	Parent        int
 	Zombie        bool
-	Seconds       float64 // of CPU
-	ReapedSeconds float64 // of the children that it has waited for
+	Seconds       float64 // the CPU time that it has used
+	ReapedSeconds float64 // the CPU time of the children that it has waited for
 	Started       uint64  // in ticks since boot
 	RSS           uint64
 }
@@ -93,7 +93,8 @@ func (r *Reader) Stat(pid int) (Stat, bool) {
 }
 
 func (r *Reader) take(pid int) (fd int, kept bool) {
-	if fd, kept = r.previous[pid]; !kept {
+	fd, kept = r.previous[pid]
+	if !kept {
 		fd, kept = r.current[pid]
 	}
 	delete(r.previous, pid)

@@ -7,8 +7,8 @@ const serverReserve = 64 * MiB
 
 // Memory is how one GPU's memory is divided.
 type Memory struct {
-	Free           uint64 `json:"free_bytes"`    // with no process on the GPU
-	ContextReserve uint64 `json:"reserve_bytes"` // for the CUDA context of a job's first process
+	Free           uint64 `json:"free_bytes"`    // what is free with no process on the GPU
+	ContextReserve uint64 `json:"reserve_bytes"` // kept back for the CUDA context of a job's first process
 }
 
 // Limit is what a job with count of perGPU shares can allocate. With their contexts and servers,
@@ -62,11 +62,11 @@ type Placed struct {
 	JobID uint32  `json:"id"`
 	Share float64 `json:"share"`
 	Mode  Mode    `json:"mode"`
-	Limit float64 `json:"limit"` // on compute
+	Limit float64 `json:"limit"` // the ceiling on compute, 0 to 1
 }
 
 // MIGSize is one size of MIG instance.
 type MIGSize struct {
 	Shards int    `json:"shards"`
-	Bytes  uint64 `json:"bytes"` // that a job can allocate in it
+	Bytes  uint64 `json:"bytes"` // what a job can allocate in it
 }

@@ -70,7 +70,7 @@ type Allocation struct {
 	ThreadPercent *float64 `json:"thread_percent"` // under MPS
 	MIGProfile    *string  `json:"mig_profile"`
 
-	GPUMemory   uint64  `json:"gpu_memory_bytes"`   // of the whole card
+	GPUMemory   uint64  `json:"gpu_memory_bytes"`   // the whole GPU's memory
 	MemoryLimit *uint64 `json:"memory_limit_bytes"` // what the job can allocate; nil if not limited
 
 	CPUs    int    `json:"cpus"`     // the job's, on this node

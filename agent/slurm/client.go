@@ -16,7 +16,7 @@ import (
 
 const (
 	commandTimeout = 30 * time.Second
-	timedOut       = "Socket timed out" // as Slurm says it
+	timedOut       = "Socket timed out" // These are Slurm's own words.
 	configlessCopy = "/run/slurm/conf/slurm.conf"
 )
 

@@ -41,7 +41,7 @@ func (c Client) Comments(ctx context.Context, field CommentField, displayIDs []s
 	args := []string{
 		"--allocations", "--duplicates", "--allusers", "--noheader", "--parsable", "--delimiter=" + delimiter,
 		"--format=JobIDRaw,JobID,UID,Submit,End,State," + field.Name, "--jobs=" + strings.Join(displayIDs, ","),
-		"--endtime=now+1days", // or a slow clock here hides the newest record
+		"--endtime=now+1days", // Without this, a slow clock here hides the newest record.
 	}
 	if field.Cluster != "" {
 		args = append(args, "--clusters="+field.Cluster)

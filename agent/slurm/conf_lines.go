@@ -165,9 +165,9 @@ func (l *ConfLine) parsePairs() error {
 
 // confReader follows includes.
 type confReader struct {
-	cluster string // for %c
+	cluster string // what %c stands for
 	words   bool   // plugstack.conf: lines are words, and an include may match nothing
-	dir     string // of relative includes
+	dir     string // the folder in which relative includes start
 	opened  int
 	lines   []ConfLine
 }

@@ -12,7 +12,7 @@ import (
 // ConfNode is a NodeName line of slurm.conf. Its nodes are alike.
 type ConfNode struct {
 	Line     ConfLine // as written
-	Settings ConfLine // with what NodeName=DEFAULT gave before it
+	Settings ConfLine // the line, with what NodeName=DEFAULT gave before it
 	Names    []string
 	GRES     []GRESEntry
 }
@@ -69,7 +69,8 @@ func (c *Conf) readNodes() error {
 		if err != nil {
 			return err
 		}
-		if total += len(names); total > maxListItems {
+		total += len(names)
+		if total > maxListItems {
 			return fmt.Errorf("more than %d nodes", maxListItems)
 		}
 		gres, err := parseGRESList(settings.Get("Gres"))

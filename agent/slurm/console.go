@@ -116,7 +116,7 @@ func (c *console) serve(ctx context.Context, client Client) error {
 type session struct {
 	cmd    *exec.Cmd
 	input  io.Writer
-	output *os.File // with its errors
+	output *os.File // its standard output and standard error
 	lines  *bufio.Reader
 }
 

@@ -124,7 +124,9 @@ func parseJob(text, node string) (Job, error) {
 		Excluded: fields["ExcNodeList"], Required: fields["ReqNodeList"],
 	}
 	job.Key = share.Key{JobID: uint32(id), Restart: fields.number("Restarts"), Start: fields.time("StartTime")}
-	job.DisplayID, job.Submit, job.Batch = displayID(header), fields.time("SubmitTime"), fields.number("BatchFlag") > 0
+	job.DisplayID = displayID(header)
+	job.Submit = fields.time("SubmitTime")
+	job.Batch = fields.number("BatchFlag") > 0
 	job.Account, job.Partition, job.QOS = fields["Account"], fields["Partition"], fields["QOS"]
 	job.Name, _, _ = strings.Cut(text[len(header[0]):], "\n")
 	job.Command = freeText(text, "Command")
@@ -209,7 +211,8 @@ func userComment(text string) string {
 			break
 		}
 	}
-	if comment = strings.TrimSpace(comment); comment == "(null)" {
+	comment = strings.TrimSpace(comment)
+	if comment == "(null)" {
 		return ""
 	}
 	return comment

@@ -24,9 +24,9 @@ type Queued struct {
 	NodeList   string
 
 	NodeCount int
-	CPUs      int    // on all nodes
+	CPUs      int    // the total on all nodes
 	Memory    uint64 // bytes on all nodes
-	Shards    int    // on each node, as are the next two
+	Shards    int    // Shards, MPS and GPUs are counts on each node
 	MPS       int
 	GPUs      int
 	GPUType   string
@@ -79,7 +79,8 @@ func parseQueued(text, delimiter string) ([]Queued, error) {
 	row := fields{}
 	for values := range slices.Chunk(cells[:len(cells)-1], len(queuedColumns)) {
 		for i, column := range queuedColumns {
-			if row[column] = values[i]; column != "Name" && (values[i] == "(null)" || values[i] == "N/A") {
+			row[column] = values[i]
+			if column != "Name" && (values[i] == "(null)" || values[i] == "N/A") {
 				row[column] = ""
 			}
 		}

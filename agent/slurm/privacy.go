@@ -72,7 +72,7 @@ func firstSetting(config, name string) string {
 
 // Rights are what lets a user see others' jobs in spite of PrivateData.
 type Rights struct {
-	Operator    bool // or administrator
+	Operator    bool // true for an administrator too
 	Coordinates []string
 }
 

@@ -77,7 +77,7 @@ func (c Client) Sacct(ctx context.Context, query SacctQuery, dump Dump, visit fu
 	if visitErr != nil {
 		cancel()
 	}
-	_, _ = io.Copy(io.Discard, stdout) // so that it can finish, and say what went wrong
+	_, _ = io.Copy(io.Discard, stdout) // This lets sacct finish, and say what went wrong.
 	err = cmd.Wait()
 	complaint, _, _ := strings.Cut(strings.TrimSpace(stderr.String()), "\n")
 	switch {

@@ -31,7 +31,7 @@ type Dump struct {
 	// BadRow, if set, is told of each row that cannot be read. Reading goes on.
 	BadRow func(line int, err error)
 
-	delimiter string // if known beforehand
+	delimiter string // empty unless it is known beforehand
 }
 
 // Read calls visit for each run of each job, with or without GPUs, in the file's order. Steps are
@@ -117,7 +117,8 @@ func (r *dumpReader) findHeader() error {
 		}
 		r.take(1)
 		found, err := readLayout(line, r.delimiter, r.CommentField)
-		if r.layout = found; found != nil && !strings.Contains(line, "sacct ") {
+		r.layout = found
+		if found != nil && !strings.Contains(line, "sacct ") {
 			return nil
 		}
 		if complaint == nil {

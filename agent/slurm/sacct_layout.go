@@ -24,7 +24,7 @@ var (
 // layout is what a dump's header says about its rows.
 type layout struct {
 	delimiter string
-	quoted    bool // as a spreadsheet writes it
+	quoted    bool // cells are quoted, as a spreadsheet writes them
 	names     []string
 	columns   []column
 	fields    []string // reused between rows

@@ -37,7 +37,7 @@ type row struct {
 	Record
 	step           bool
 	tasks          int
-	total, average TRES // of usage
+	total, average TRES // the step's use: its total, and the mean over its tasks
 	cpus, nodes    int
 	uid            string
 	oldGRES        TRES
@@ -78,7 +78,8 @@ func allocationColumn() column {
 	remembered := map[string]TRES{}
 	return column{list: true, set: func(r *row, list string) (err error) {
 		var found bool
-		if r.Alloc, found = remembered[list]; found || isBlank(list) {
+		r.Alloc, found = remembered[list]
+		if found || isBlank(list) {
 			return nil
 		}
 		list = strings.Clone(list)

@@ -87,7 +87,8 @@ func parseElapsed(text string) (float64, error) {
 		valid = valid && err == nil && value >= 0
 		seconds = seconds*60 + value
 	}
-	if seconds += float64(whole) * 86400; !valid || seconds > maxSeconds {
+	seconds += float64(whole) * 86400
+	if !valid || seconds > maxSeconds {
 		return 0, fmt.Errorf("%.40q is not a length of time such as 1-02:30:00", text)
 	}
 	return seconds, nil

@@ -35,7 +35,7 @@ type MarkedUse struct {
 // MarkedAdvice is the mode that the speed model chose for a job, should it be the first on its GPU.
 type MarkedAdvice struct {
 	Mode   share.Mode // MPS or time slices
-	Cap    float64    // on its threads, wherever it runs under MPS
+	Cap    float64    // the ceiling on its threads, wherever it runs under MPS
 	Reason string
 }
 
@@ -59,7 +59,7 @@ type Steering struct {
 	Until  time.Time
 	Own    string // the owner's ExcNodeList
 	Reason string
-	sum    uint32 // of the list that replaced Own
+	sum    uint32 // the checksum of the list that replaced Own
 }
 
 var (
@@ -102,7 +102,9 @@ func parseSteering(text string) *Steering {
 	if _, err := fmt.Sscanf(facts, "to=%s until=%d sum=%x own=%s", &s.Node, &until, &s.sum, &s.Own); err != nil {
 		return nil
 	}
-	s.Node, s.Own, s.Until, s.Reason = unescapeMark(s.Node), unescapeMark(s.Own), time.Unix(until, 0), capitals.Replace(reason)
+	s.Node, s.Own = unescapeMark(s.Node), unescapeMark(s.Own)
+	s.Until = time.Unix(until, 0)
+	s.Reason = capitals.Replace(reason)
 	return &s
 }
 

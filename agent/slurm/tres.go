@@ -75,7 +75,9 @@ func ParseTRES(list string) (TRES, error) {
 			return TRES{}, fmt.Errorf("%.40s: %w", name, err)
 		}
 	}
-	tres.GPUs, tres.Shards, tres.MPS = max(gpus.untyped, gpus.typed), max(shards.untyped, shards.typed), max(mps.untyped, mps.typed)
+	tres.GPUs = max(gpus.untyped, gpus.typed)
+	tres.Shards = max(shards.untyped, shards.typed)
+	tres.MPS = max(mps.untyped, mps.typed)
 	return tres, nil
 }
 

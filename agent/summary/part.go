@@ -199,7 +199,8 @@ func headline(run *share.Run) []string {
 func formatPart(run share.Run, rich richness) string {
 	var kinds []share.Note
 	for _, note := range run.Notes {
-		if note.Text = ""; !slices.Contains(kinds, note) {
+		note.Text = ""
+		if !slices.Contains(kinds, note) {
 			kinds = append(kinds, note)
 		}
 	}

@@ -49,7 +49,8 @@ func findParts(comment string) []span {
 		}
 		at += len(part.version) + 1
 		untilNext, _, _ := strings.Cut(comment[at:], "(")
-		if part.body, _, part.closed = strings.Cut(untilNext, ")"); part.closed {
+		part.body, _, part.closed = strings.Cut(untilNext, ")")
+		if part.closed {
 			at += len(part.body) + 1
 		}
 		part.end = at

@@ -45,7 +45,8 @@ func (t *tuple) enter(separator byte) tuple {
 }
 
 func (t *tuple) leave(inner *tuple) {
-	if t.err = cmp.Or(t.err, inner.err); !t.reading {
+	t.err = cmp.Or(t.err, inner.err)
+	if !t.reading {
 		t.put(inner.text())
 	}
 }
@@ -102,7 +103,8 @@ func (t *tuple) takeNumber(u unit) float64 {
 		}
 		break
 	}
-	if number = number * u.times / u.per; !(number >= 0 && number <= maxNumber) {
+	number = number * u.times / u.per
+	if !(number >= 0 && number <= maxNumber) {
 		t.fail("%.20q is not a number from 0 up", text)
 		return 0
 	}
@@ -126,7 +128,8 @@ func optionalNumber[T uint64 | float64](t *tuple, field **T, u unit) {
 func instant(t *tuple, field *time.Time) {
 	const latest = 1 << 36 // within the years that JSON can print
 	seconds := field.Unix()
-	if number(t, &seconds, one); t.reading && seconds > latest {
+	number(t, &seconds, one)
+	if t.reading && seconds > latest {
 		t.fail("%d is not a time", seconds)
 	} else if t.reading && seconds > 0 {
 		*field = time.Unix(seconds, 0)
@@ -213,7 +216,7 @@ func unescape(text string) (string, error) {
 		}
 	}
 	if string(out) == text {
-		return text, nil // with no copy
+		return text, nil // This spares a copy.
 	}
 	return string(out), nil
 }

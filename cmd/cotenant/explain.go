@@ -71,7 +71,8 @@ func explain(ctx context.Context, source *fleet.Source, id fleet.ID) (explanatio
 	}); at >= 0 {
 		job := queue[at]
 		e.JobID, e.State = &job.JobID, fleet.Text(job.State)
-		if e.add(job.Marks); job.Pending() {
+		e.add(job.Marks)
+		if job.Pending() {
 			return e, nil
 		}
 	}
@@ -84,7 +85,9 @@ func explain(ctx context.Context, source *fleet.Source, id fleet.ID) (explanatio
 		return e, err
 	}
 	last := runs[len(runs)-1]
-	e.JobID, e.DisplayID, e.State, e.Allocations = last.JobID, last.DisplayID, cmp.Or(e.State, last.State), last.Allocations()
+	e.JobID, e.DisplayID = last.JobID, last.DisplayID
+	e.State = cmp.Or(e.State, last.State)
+	e.Allocations = last.Allocations()
 	if !e.marksKnown {
 		if records, _ := client.Comments(ctx, slurm.CommentField{Name: "AdminComment"}, []string{last.DisplayID}); len(records) > 0 {
 			e.add(slurm.ParseMarks(records[len(records)-1].Comment))

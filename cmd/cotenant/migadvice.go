@@ -114,7 +114,8 @@ func adviseFromPeaks(cmd *cobra.Command, path string, gpus uint16) error {
 	for _, name := range slices.Sorted(maps.Keys(forecasters)) {
 		f, advice := forecasters[name], migAdvice{Series: name}
 		if next, known := f.Next(); known {
-			advice.Forecast, advice.Margin, advice.Keep = &next, new(f.Margin()), new(f.GPUsToKeep(int(cmp.Or(gpus, math.MaxUint16))))
+			advice.Forecast, advice.Margin = &next, new(f.Margin())
+			advice.Keep = new(f.GPUsToKeep(int(cmp.Or(gpus, math.MaxUint16))))
 		}
 		all = append(all, advice)
 		rows = append(rows, []string{text.Clean(name), text.Or(advice.Forecast, text.Number), text.Or(advice.Margin, text.Number), text.Or(advice.Keep, strconv.Itoa)})
@@ -133,7 +134,7 @@ func readRuns(cmd *cobra.Command, from *sourceFlags, selection *filterFlags) (ru
 	if err != nil {
 		return nil, until, err
 	}
-	filter.Detail = true // for the bursts
+	filter.Detail = true // Only a detailed record has the bursts.
 	err = eachJob(cmd, source, filter, func(job fleet.Job) {
 		for _, run := range job.Runs {
 			run.Submit, run.Usage.Timeline = *cmp.Or(job.Submit, &run.Start), share.Timeline{}

@@ -19,7 +19,7 @@ It takes an idle GPU for a few minutes, changes no setting, and writes a report 
 or user. cotenant selftest --help lists its flags.`,
 		DisableFlagParsing: true, // they are cotenant-selftest's, which links NVML
 		RunE: func(_ *cobra.Command, args []string) error {
-			self, err := os.Executable() // with links followed
+			self, err := os.Executable() // This follows links.
 			if err != nil {
 				return fmt.Errorf("find cotenant's folder: %w", err)
 			}

@@ -40,27 +40,29 @@ func (s *Source) decode(ctx context.Context, name string, detail bool, use recor
 		}
 		defer flush()
 		dump := slurm.Dump{CommentField: s.CommentField, BadRow: func(line int, err error) {
-			if next.badRows = append(next.badRows, fmt.Sprintf("%s, line %d: %v", name, line, err)); len(next.badRows) == batchSize {
+			next.badRows = append(next.badRows, fmt.Sprintf("%s, line %d: %v", name, line, err))
+			if len(next.badRows) == batchSize {
 				flush()
 			}
 		}}
 		return read(dump, func(record slurm.Record) error {
-			if next.records = append(next.records, record); len(next.records) < batchSize {
+			next.records = append(next.records, record)
+			if len(next.records) < batchSize {
 				return nil
 			}
 			flush()
 			return ctx.Err()
 		})
 	}
-	badSummaries, sorter := 0, newSorter(use, s.Dump != nil)
+	badSummaries, pairer := 0, newPairer(use, s.Dump != nil)
 	err := inParallel(produce, func(b *batch) {
 		s.name(b.badRows, &s.BadRows)
 		s.name(b.badSummaries, &badSummaries)
 		for i := range b.records {
-			sorter.add(&b.records[i], b.runs[i])
+			pairer.add(&b.records[i], b.runs[i])
 		}
 	})
-	sorter.flush()
+	pairer.flush()
 	if badSummaries > maxNamed {
 		s.warn(fmt.Sprintf("%d summaries could not be read in all", badSummaries))
 	}

@@ -28,9 +28,9 @@ func (s *Source) Find(ctx context.Context, id ID) ([]Job, error) {
 			return nil, err
 		}
 		slices.SortFunc(runs, Compare)
-		state, settled := s.settled(ctx, id, runs)
+		state, settled := s.nothingMoreToCome(ctx, id, runs)
 		if settled || time.Now().After(deadline) {
-			return s.conclude(id, runs, state)
+			return s.runsOrWhyNone(id, runs, state)
 		}
 		select {
 		case <-ctx.Done():
@@ -41,8 +41,8 @@ func (s *Source) Find(ctx context.Context, id ID) ([]Job, error) {
 	}
 }
 
-// settled tells whether waiting would bring nothing more. It gives slurmctld's state if it had to ask.
-func (s *Source) settled(ctx context.Context, id ID, runs []Job) (state string, settled bool) {
+// nothingMoreToCome tells whether waiting would bring nothing more. It gives slurmctld's state if it had to ask.
+func (s *Source) nothingMoreToCome(ctx context.Context, id ID, runs []Job) (state string, settled bool) {
 	if s.Dump != nil {
 		return "", true
 	}
@@ -68,7 +68,7 @@ func (s *Source) settled(ctx context.Context, id ID, runs []Job) (state string, 
 	}
 }
 
-func (s *Source) conclude(id ID, runs []Job, state string) ([]Job, error) {
+func (s *Source) runsOrWhyNone(id ID, runs []Job, state string) ([]Job, error) {
 	switch {
 	case len(runs) > 0:
 		last := &runs[len(runs)-1]

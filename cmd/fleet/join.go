@@ -64,7 +64,7 @@ func (j *joiner) addRecord(record *slurm.Record, runs []share.Run) {
 	switch {
 	case record.Start.IsZero():
 	case !j.isLocal(record.NodeList):
-		if len(runs) > 0 || held(record) {
+		if len(runs) > 0 || heldGPU(record) {
 			j.emit(record, runs)
 		}
 	case finished && !j.detail:
@@ -90,7 +90,8 @@ func (j *joiner) addRun(run share.Run) {
 		j.emit(nil, into.runs)
 		candidates = slices.Delete(candidates, index, index+1)
 	}
-	if j.waiting[run.JobID] = candidates; len(candidates) == 0 {
+	j.waiting[run.JobID] = candidates
+	if len(candidates) == 0 {
 		delete(j.waiting, run.JobID)
 	}
 }

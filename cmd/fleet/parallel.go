@@ -21,7 +21,8 @@ func inParallel[T any](produce func(send func(task func() (T, error))) error, us
 	}()
 	for result := range results {
 		value, err := result()
-		if taskErr = cmp.Or(taskErr, err); taskErr == nil {
+		taskErr = cmp.Or(taskErr, err)
+		if taskErr == nil {
 			use(value)
 		}
 	}

@@ -8,30 +8,30 @@ import (
 	"cotenant/agent/slurm"
 )
 
-// sorter gives each record its own runs. A requeued job has a record for each time that it ran, but
+// pairer gives each record its own runs. A requeued job has a record for each time that it ran, but
 // all its summaries are in the last, since sacctmgr can write to no other.
-type sorter struct {
+type pairer struct {
 	use     recordUser
 	anyZone bool // the records' times may be another zone's
-	jobs    map[jobKey]*unsorted
+	jobs    map[jobKey]*unpaired
 }
 
 type jobKey struct{ cluster, displayID string }
 
-// unsorted is what of one job has not been paired yet.
-type unsorted struct {
+// unpaired is what of one job has not been paired yet.
+type unpaired struct {
 	records []*slurm.Record
 	runs    []share.Run
 }
 
-func newSorter(use recordUser, anyZone bool) *sorter {
-	return &sorter{use: use, anyZone: anyZone, jobs: map[jobKey]*unsorted{}}
+func newPairer(use recordUser, anyZone bool) *pairer {
+	return &pairer{use: use, anyZone: anyZone, jobs: map[jobKey]*unpaired{}}
 }
 
 // add takes a record and the runs in its comment. Records may come in any order.
-func (s *sorter) add(record *slurm.Record, runs []share.Run) {
-	own, others := s.divide(record, runs)
-	waits := len(own) == 0 && held(record) && !record.Start.IsZero() && mayRunAgain(record.State)
+func (s *pairer) add(record *slurm.Record, runs []share.Run) {
+	own, others := s.splitOwnRuns(record, runs)
+	waits := len(own) == 0 && heldGPU(record) && !record.Start.IsZero() && mayRunAgain(record.State)
 	if !waits {
 		s.use(record, own)
 	}
@@ -40,13 +40,15 @@ func (s *sorter) add(record *slurm.Record, runs []share.Run) {
 	}
 	key := jobKey{record.Cluster, record.DisplayID}
 	if s.jobs[key] == nil {
-		s.jobs[key] = &unsorted{}
+		s.jobs[key] = &unpaired{}
 	}
 	job := s.jobs[key]
-	if job.runs = append(job.runs, others...); waits {
+	job.runs = append(job.runs, others...)
+	if waits {
 		job.records = append(job.records, new(*record)) // a copy, so that its batch can go
 	}
-	if s.pair(job); len(job.records)+len(job.runs) == 0 {
+	s.pair(job)
+	if len(job.records)+len(job.runs) == 0 {
 		delete(s.jobs, key)
 	}
 }
@@ -56,14 +58,15 @@ func mayRunAgain(state string) bool {
 }
 
 // pair passes on the records whose runs have come. It takes the newest first, as divide does.
-func (s *sorter) pair(job *unsorted) {
+func (s *pairer) pair(job *unpaired) {
 	if len(job.runs) == 0 {
 		return
 	}
 	slices.SortStableFunc(job.records, func(a, b *slurm.Record) int { return b.Start.Compare(a.Start) })
 	job.records = slices.DeleteFunc(job.records, func(record *slurm.Record) bool {
 		var own []share.Run
-		if own, job.runs = s.divide(record, job.runs); len(own) > 0 {
+		own, job.runs = s.splitOwnRuns(record, job.runs)
+		if len(own) > 0 {
 			s.use(record, own)
 		}
 		return len(own) > 0
@@ -71,7 +74,7 @@ func (s *sorter) pair(job *unsorted) {
 }
 
 // flush passes on the records for which no summary came.
-func (s *sorter) flush() {
+func (s *pairer) flush() {
 	for _, job := range s.jobs {
 		for _, record := range job.records {
 			s.use(record, nil)
@@ -79,8 +82,8 @@ func (s *sorter) flush() {
 	}
 }
 
-// divide parts a record's own runs from the others.
-func (s *sorter) divide(record *slurm.Record, runs []share.Run) (own, others []share.Run) {
+// splitOwnRuns parts a record's own runs from the others.
+func (s *pairer) splitOwnRuns(record *slurm.Record, runs []share.Run) (own, others []share.Run) {
 	fits := func(run *share.Run) bool {
 		inTime := record.Start.IsZero() || spanOf(record).holds(run.Start) || s.anyZone && zonesApart(run.Start, record.Start)
 		return inTime && (record.JobID == 0 || run.JobID == record.JobID)

@@ -13,7 +13,7 @@ func TestARunRequeuedAtOnceIsNotCountedWithTheNext(t *testing.T) {
 	runs := make([]share.Run, 2)
 	runs[0].Key, runs[1].Key = share.Key{JobID: 4, Start: at(0)}, share.Key{JobID: 4, Restart: 1, Start: at(2)}
 	record := slurm.Record{JobID: 4, Submit: at(0), Start: at(2), End: at(3)}
-	if own, _ := newSorter(nil, false).divide(&record, runs); len(own) != 1 || own[0].Restart != 1 {
+	if own, _ := newPairer(nil, false).splitOwnRuns(&record, runs); len(own) != 1 || own[0].Restart != 1 {
 		t.Errorf("%+v", own)
 	}
 }

@@ -18,7 +18,7 @@ type Source struct {
 	CommentField string // where summaries are; AdminComment if empty
 	Dump         io.Reader
 	DumpName     string
-	ShardsPerGPU int // for jobs that have no summary; 0 if unknown
+	ShardsPerGPU int // the count assumed for jobs that have no summary; 0 if unknown
 	Now          time.Time
 	Warn         func(message string)
 
@@ -57,7 +57,8 @@ func (s *Source) Each(ctx context.Context, filter Filter, visit func(Job)) error
 	err := s.decode(ctx, "sacct", filter.Detail, joiner.addRecord, func(dump slurm.Dump, visit func(slurm.Record) error) error {
 		return slurm.Client{BinDir: s.Site.SlurmBinDir}.Sacct(ctx, filter.sacctQuery(), dump, visit)
 	})
-	if s.LocalOnly = err != nil; err != nil {
+	s.LocalOnly = err != nil
+	if err != nil {
 		failures = append(failures, err)
 	}
 	if ctx.Err() != nil {
@@ -80,7 +81,8 @@ func (s *Source) Each(ctx context.Context, filter Filter, visit func(Job)) error
 func (s *Source) readDump(ctx context.Context, detail bool, emit recordUser) error {
 	records := 0
 	use := func(record *slurm.Record, runs []share.Run) {
-		if records++; len(runs) > 0 || held(record) {
+		records++
+		if len(runs) > 0 || heldGPU(record) {
 			emit(record, runs)
 		}
 	}
@@ -102,4 +104,4 @@ func (s *Source) readDump(ctx context.Context, detail bool, emit recordUser) err
 	return nil
 }
 
-func held(record *slurm.Record) bool { return record.Alloc.HasGPU() && record.State != "PENDING" }
+func heldGPU(record *slurm.Record) bool { return record.Alloc.HasGPU() && record.State != "PENDING" }

@@ -149,7 +149,8 @@ func (r Report) drawHoldings(s *text.Screen) {
 		if i < maxListed {
 			s.Line("%s%s  %s", label(s, name), text.Clean(describeHolding(held)), s.Paint(text.Dim, text.Clean(shortUUID(held.GPUUUID))))
 		}
-		if name = ""; !slices.Contains(modes, describeMode(held)) {
+		name = ""
+		if !slices.Contains(modes, describeMode(held)) {
 			modes = append(modes, describeMode(held))
 		}
 	}

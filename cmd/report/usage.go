@@ -172,7 +172,8 @@ func median(histogram share.Histogram) (seconds float64, count uint64) {
 	}
 	var below uint64
 	for i, inBucket := range histogram {
-		if below += inBucket; 2*below >= count {
+		below += inBucket
+		if 2*below >= count {
 			return math.Ldexp(math.Sqrt2, i) / 1e6, count
 		}
 	}

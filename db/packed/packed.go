@@ -83,7 +83,8 @@ type coder struct {
 // readVarint is binary.Uvarint for a string, which that would have to copy.
 func readVarint(in string) (number uint64, rest string, err error) {
 	for i := range min(len(in), binary.MaxVarintLen64) {
-		if number |= uint64(in[i]&0x7f) << (7 * i); in[i] < 0x80 {
+		number |= uint64(in[i]&0x7f) << (7 * i)
+		if in[i] < 0x80 {
 			return number, in[i+1:], nil
 		}
 	}
@@ -137,7 +138,8 @@ func fieldsOf(t reflect.Type) fields {
 			continue
 		}
 		f := field{coder: coderOf(t.Field(i).Type), name: cmp.Or(jsonName, t.Field(i).Name), index: i}
-		if f.tag = uint16(crc32.ChecksumIEEE([]byte(f.name)) << 1); f.sized {
+		f.tag = uint16(crc32.ChecksumIEEE([]byte(f.name)) << 1)
+		if f.sized {
 			f.tag |= 1
 		}
 		if other := all.find(f.tag, 0); other >= 0 {

@@ -38,7 +38,7 @@ type Job struct {
 // Advice is what the speed model makes of a job's earlier runs, supposing that MPS is allowed.
 type Advice struct {
 	Mode   share.Mode // MPS or time slices
-	Cap    float64    // on its threads, wherever it runs under MPS
+	Cap    float64    // the ceiling on its threads, wherever it runs under MPS
 	Reason string
 	Bursty bool
 }

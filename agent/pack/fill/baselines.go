@@ -30,7 +30,8 @@ func highestScore(nodes []place.Node, rate scorer) policy {
 			r := &ratings[i]
 			if r.version != versions[i] {
 				r.version = versions[i]
-				if _, r.fits = place.FirstFit.Pick(&nodes[i], job.Shape); r.fits {
+				_, r.fits = place.FirstFit.Pick(&nodes[i], job.Shape)
+				if r.fits {
 					r.score, r.gpu = rate(&nodes[i], job.Shape)
 				}
 			}
@@ -118,7 +119,8 @@ func fragments(node *place.Node, typical []place.Weighted) float64 {
 		var free, small, fitting int
 		for i := range node.GPUs {
 			g := &node.GPUs[i]
-			if free += g.Free; g.Free < need {
+			free += g.Free
+			if g.Free < need {
 				small += g.Free
 			} else {
 				fitting++

@@ -57,7 +57,7 @@ func Run(nodes []place.Node, jobs []place.Job, name string, seed uint64) (Result
 	}
 	random := rand.New(rand.NewPCG(seed, 0))
 	capacity := result.GPUs * shardsPerGPU
-	arrivals, err := arrive(jobs, capacity*demandPercent/100, random)
+	arrivals, err := drawArrivals(jobs, capacity*demandPercent/100, random)
 	if err != nil {
 		return Result{}, err
 	}
@@ -84,8 +84,8 @@ func Run(nodes []place.Node, jobs []place.Job, name string, seed uint64) (Result
 
 func shards(job place.Job) int { return job.Shards + job.WholeGPUs*shardsPerGPU }
 
-// arrive takes the list in random order, then draws from it again, until the demand is reached.
-func arrive(jobs []place.Job, demand int, random *rand.Rand) ([]place.Job, error) {
+// drawArrivals takes the list in random order, then draws from it again, until the demand is reached.
+func drawArrivals(jobs []place.Job, demand int, random *rand.Rand) ([]place.Job, error) {
 	if !slices.ContainsFunc(jobs, func(job place.Job) bool { return shards(job) > 0 }) {
 		return nil, errors.New("no job asks for a GPU, so demand can never reach 130%: check num_gpu and gpu_milli")
 	}
@@ -126,7 +126,8 @@ func steer(nodes []place.Node) policy {
 	var cluster *place.Cluster
 	return func(job place.Job) bool {
 		demand[job.Shape]++
-		if seen++; seen&(seen-1) == 0 {
+		seen++
+		if seen&(seen-1) == 0 {
 			cluster = place.NewCluster(nodes, place.FirstFit, model, demand)
 		}
 		best := cluster.Rank(job, 1, nil)

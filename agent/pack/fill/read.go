@@ -28,7 +28,8 @@ func ReadNodes(path string) ([]place.Node, error) {
 	gpus := 0
 	for i, row := range t.Rows {
 		gpu, count := place.GPU{Type: row.Text("model"), Shards: shardsPerGPU, Free: shardsPerGPU}, row.Int("gpu", 0, maxPerNode)
-		if gpus += count; gpus > maxGPUs || i >= maxGPUs {
+		gpus += count
+		if gpus > maxGPUs || i >= maxGPUs {
 			return nil, fmt.Errorf("%s has more than %d nodes or GPUs: simulate a part of the cluster", path, maxGPUs)
 		}
 		nodes = append(nodes, place.Node{

@@ -10,7 +10,7 @@ import (
 
 // simple is one forecaster: a moving average, pulled some way towards the last value.
 type simple struct {
-	gain float64 // of the exponentially weighted average; 0 for the plain mean
+	gain float64 // the weight of the newest value in the moving average; 0 for the plain mean
 	pull float64
 	// limit, unless 0, is the largest surprise that it believes at once, in typical errors.
 	limit float64
@@ -114,6 +114,6 @@ func (f *Forecaster) Margin() float64 { return math.Sqrt(f.square) }
 // for instances, in GPUs. Switching needs a drained GPU, so feed it one peak for each period
 // between switches. It allows for one typical error.
 func (f *Forecaster) GPUsToKeep(total int) int {
-	const slack = 0.05 // of a GPU: the tail of an average is no reason to keep one
+	const slack = 0.05 // The tail of an average, this part of a GPU, is no reason to keep one.
 	return int(min(max(math.Ceil(f.next+f.Margin()-slack), 0), float64(total)))
 }

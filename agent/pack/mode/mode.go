@@ -28,7 +28,7 @@ type Site struct {
 // Choice is a mode with its reason.
 type Choice struct {
 	Mode   share.Mode `json:"mode"`
-	Cap    float64    `json:"cap"`             // on compute, 0 to 1
+	Cap    float64    `json:"cap"`             // the ceiling on compute, 0 to 1
 	Speed  float64    `json:"estimated_speed"` // among the expected neighbours
 	Reason string     `json:"reason"`
 }

@@ -25,7 +25,7 @@ type Census struct {
 type Outlook struct {
 	Pressure    float64 // the forecast demand over the number of GPUs
 	JobsPerGPU  int     // forecast, among those not in MIG mode
-	TypicalBusy float64 // of the present share jobs
+	TypicalBusy float64 // the mean busy share of the present share jobs
 }
 
 // Forecast follows one cluster. The zero value is ready.

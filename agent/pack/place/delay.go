@@ -18,23 +18,23 @@ const (
 	phases = 3
 )
 
-// counts tells whether a started job's speed is worth protecting. One that was never measured and is held
+// speedMatters tells whether a started job's speed is worth protecting. One that was never measured and is held
 // to its share gets what it asked for anywhere. It still weighs on its neighbours in full.
-func (j *Job) counts() bool { return j.Measured || j.Mode != share.MPS || j.Cap > 0 }
+func (j *Job) speedMatters() bool { return j.Measured || j.Mode != share.MPS || j.Cap > 0 }
 
 // roughDelay only orders nodes for the shortlist.
 func roughDelay(g *GPU, k kind) float64 {
 	if g.Mode == share.MIG || len(g.Jobs) == 0 {
 		return 0
 	}
-	counts := k.counts
-	if !counts {
+	speedMatters := k.speedMatters
+	if !speedMatters {
 		job, _ := g.start(Job{Shape: k.Shape, Mode: k.asked, NoInterposer: k.noInterposer})
-		counts = job.counts()
+		speedMatters = job.speedMatters()
 	}
 	var work float64
 	for i := range g.Jobs {
-		if other := &g.Jobs[i]; counts || other.counts() {
+		if other := &g.Jobs[i]; speedMatters || other.speedMatters() {
 			work += other.Load.Work + k.work
 		}
 	}
@@ -52,8 +52,8 @@ func hunger(node *Node, job *Job) float64 {
 
 // resident is a job on its way to its end.
 type resident struct {
-	left   float64 // of its work, in run times of the new job
-	counts bool
+	left         float64 // the work that it has left, in run times of the new job
+	speedMatters bool
 }
 
 // delay gives a started job's first speed on a GPU, and how much later it and its neighbours would end in
@@ -71,10 +71,10 @@ func (c *Cluster) delay(g *GPU, job *Job) (own, delay float64) {
 	}
 	n := len(g.Jobs)
 	tenants, residents := make([]speed.Tenant, n+1), make([]resident, n+1)
-	tenants[n], residents[n] = job.tenant(g), resident{1, job.counts()}
+	tenants[n], residents[n] = job.tenant(g), resident{1, job.speedMatters()}
 	for i := range g.Jobs {
 		other := &g.Jobs[i]
-		tenants[i], residents[i] = other.tenant(g), resident{outlast, other.counts()}
+		tenants[i], residents[i] = other.tenant(g), resident{outlast, other.speedMatters()}
 		if other.Seconds > 0 && job.Seconds > 0 {
 			residents[i].left = linger * other.Seconds / job.Seconds
 		}
@@ -95,7 +95,7 @@ func (j *Job) tenant(g *GPU) speed.Tenant {
 // lateness sums how much longer the jobs take than alone. Their first speeds may be given.
 // It uses up its arguments.
 func lateness(speedsOf func([]speed.Tenant) []float64, speeds []float64, tenants []speed.Tenant, residents []resident) (late float64) {
-	for phase := 0; slices.ContainsFunc(residents, func(r resident) bool { return r.counts }); phase++ {
+	for phase := 0; slices.ContainsFunc(residents, func(r resident) bool { return r.speedMatters }); phase++ {
 		if phase > 0 || speeds == nil {
 			speeds = speedsOf(tenants)
 		}
@@ -110,7 +110,7 @@ func lateness(speedsOf func([]speed.Tenant) []float64, speeds []float64, tenants
 			if phase == phases {
 				elapsed = r.left / speeds[i]
 			}
-			if r.counts {
+			if r.speedMatters {
 				late += elapsed * (1 - speeds[i])
 			}
 			residents[i].left -= elapsed * speeds[i]

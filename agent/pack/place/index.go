@@ -27,16 +27,16 @@ type kind struct {
 	work       float64
 	order      Order
 
-	// counts says that the job's speed is worth protecting in any mode. If not, its mode decides that.
-	counts       bool
+	// speedMatters says that the job's speed is worth protecting in any mode. If not, its mode decides that.
+	speedMatters bool
 	asked        share.Mode
 	noInterposer bool
 }
 
 func kindOf(job *Job) kind {
 	const typicalWork = 0.4
-	k := kind{Shape: job.Shape, partitions: job.Partitions, counts: job.Measured || job.Cap > 0 || job.Advice != nil}
-	if !k.counts {
+	k := kind{Shape: job.Shape, partitions: job.Partitions, speedMatters: job.Measured || job.Cap > 0 || job.Advice != nil}
+	if !k.speedMatters {
 		k.asked, k.noInterposer = job.Mode, job.NoInterposer
 	}
 	if job.Load.Work > 0 {
@@ -53,7 +53,7 @@ type fit struct {
 
 // index finds the cheapest nodes for one kind of job without visiting the rest.
 type index struct {
-	seen int // of the cluster's changes
+	seen int // how many of the cluster's changes it has taken in
 	fits []fit
 	// least is a binary tree from position 1. Its second half has the nodes' rough costs, infinite
 	// where there is no room, and every other entry is the lesser of its two children.
@@ -113,7 +113,8 @@ func (c *Cluster) newIndex(k kind) *index {
 
 func (x *index) set(node int, cost float64) {
 	at := len(x.least)/2 + node
-	for x.least[at] = cost; at > 1; at /= 2 {
+	x.least[at] = cost
+	for ; at > 1; at /= 2 {
 		if other := x.least[at^1]; other < cost {
 			cost = other
 		}

@@ -30,17 +30,17 @@ type Choice struct {
 	Name string `json:"node"`
 	GPU  int    `json:"gpu"` // the one that Slurm would pick, or NoGPU
 
-	Speed      float64 `json:"estimated_speed"` // of the job there
-	Delay      float64 `json:"estimated_delay"` // to it and its neighbours together, over its run time
-	Stranded   float64 `json:"gpus_stranded"`   // more than before; may be negative
-	Hunger     float64 `json:"cpu_need_unmet"`  // likewise, as a part of the job's CPUs
+	Speed      float64 `json:"estimated_speed"` // the job's speed there
+	Delay      float64 `json:"estimated_delay"` // the time that it and its neighbours lose together, over its run time
+	Stranded   float64 `json:"gpus_stranded"`   // how many more GPUs are stranded than before; may be negative
+	Hunger     float64 `json:"cpu_need_unmet"`  // how much more need for CPUs is unmet, as a part of the job's CPUs
 	Neighbours int     `json:"neighbours"`
 	Cost       float64 `json:"cost"` // the lowest wins
 }
 
 // Reason says in one line what the choice rests on.
 func (c Choice) Reason() string {
-	const visible = 0.005 // of a GPU, at two decimals
+	const visible = 0.005 // This is the least part of a GPU that shows at two decimals.
 	reason := c.Company()
 	if c.Stranded >= visible {
 		reason += fmt.Sprintf("; that leaves %.2f of a GPU too small for the usual requests", c.Stranded)

@@ -22,14 +22,14 @@ type Shape struct {
 // Job is a pending or running job.
 type Job struct {
 	Shape
-	Memory     uint64 // of the host
+	Memory     uint64 // bytes of host memory
 	Partitions string // joined by commas; any node will do if it is empty
 
-	Mode     share.Mode // that it asks for or runs in
-	Cap      float64    // on compute, 0 to 1; 0 for its share under MPS, and none under time slices
-	Load     speed.Load // from its profile
+	Mode     share.Mode // the mode that it asks for or runs in
+	Cap      float64    // the ceiling on compute; 0 means its share under MPS, and none under time slices
+	Load     speed.Load // what its profile says of it
 	Measured bool       // false if Load is only the assumption for unknown jobs
-	Seconds  float64    // that it is expected still to need, alone; 0 if unknown
+	Seconds  float64    // how long it is expected still to need, alone; 0 if unknown
 	CPUNeed  int        // CPUs that keep its GPU fed; 0 if unknown, or if CPUs are not lent
 
 	// Started says that Mode and Cap are what the job has got. Until then the mode rule decides, and also reads the rest.
@@ -113,8 +113,10 @@ func (r Rule) Pick(node *Node, shape Shape) (gpu int, ok bool) {
 
 // Accepts tells whether the job may run on this type of GPU.
 func (s Shape) Accepts(gpuType string) bool {
-	for rest, name := s.Types, ""; rest != ""; {
-		if name, rest, _ = strings.Cut(rest, "|"); name == gpuType {
+	for rest := s.Types; rest != ""; {
+		var name string
+		name, rest, _ = strings.Cut(rest, "|")
+		if name == gpuType {
 			return true
 		}
 	}

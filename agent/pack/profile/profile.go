@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	keptRuns = 16 // in each profile
+	keptRuns = 16 // the most runs in one profile
 	// enoughRuns is how many runs it takes to judge a new job by its owner's others, or to call it steady.
 	enoughRuns = 3
 	// burstyGaps is the part of a job's time in long gaps from which it is bursty.

@@ -19,7 +19,7 @@ const (
 // Size is the request for --gpu-share=auto. It suits any GPU: Shards turns it into a count.
 type Size struct {
 	Share  float64 `json:"share"`        // the least, for compute; 1 if too little is known
-	Memory uint64  `json:"memory_bytes"` // that the job must be able to allocate; 0 if unknown
+	Memory uint64  `json:"memory_bytes"` // what the job must be able to allocate; 0 if unknown
 	CPUs   int     `json:"cpus"`         // 0 if unknown: the proportional share applies
 	Reason string  `json:"reason"`       // one line, with none of the user's text
 }

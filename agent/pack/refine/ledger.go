@@ -50,7 +50,7 @@ func (l *Ledger) Add(run share.Run) {
 	held, length := run.Allocations[0], run.End.Sub(run.Start)
 	e := entry{
 		runID: runID{run.JobID, run.Start.Unix(), held.GPUUUID}, uid: run.UID, node: run.Node,
-		start: run.Start.Truncate(time.Second), end: run.End.Truncate(time.Second), // as accounting has them
+		start: run.Start.Truncate(time.Second), end: run.End.Truncate(time.Second), // Accounting has only whole seconds.
 		// A job is as fast only on the same model of GPU. Accounting does not keep commands.
 		name: profile.Identity{UID: run.UID, Name: run.Name}.Keys()[0] + profile.Key("/"+held.GPUName),
 		mode: held.Mode, part: held.Share, cap: cmp.Or(held.ComputeLimit, 1),
@@ -64,7 +64,8 @@ func (l *Ledger) Add(run share.Run) {
 	if l.runs == nil {
 		l.runs = map[runID]entry{}
 	}
-	if l.runs[e.runID] = e; len(l.runs) > 2*keptRuns {
+	l.runs[e.runID] = e
+	if len(l.runs) > 2*keptRuns {
 		for _, old := range l.byEnd()[:keptRuns] {
 			delete(l.runs, old.runID)
 		}

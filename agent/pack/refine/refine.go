@@ -44,7 +44,7 @@ func (s *Site) AddRunning(nodes []string, start time.Time) {
 type Result struct {
 	Model   speed.Model // the one given, unless Refined
 	Refined bool
-	Runs    int // of known speed
+	Runs    int // how many runs had a known speed
 	// Before and After are the mean errors in speed on the latest quarter of them, of the model given
 	// and of one fitted to the rest. They mean nothing under fewest runs.
 	Before, After float64
@@ -71,7 +71,8 @@ func (l *Ledger) Refine(model speed.Model, site Site) Result {
 	}
 	earlier, latest := courses[:len(courses)*3/4], courses[len(courses)*3/4:]
 	result.Before, result.After = model.MeanError(latest), model.Refine(nil, nil, earlier...).MeanError(latest)
-	if result.Refined = result.After < worthwhile*result.Before; result.Refined {
+	result.Refined = result.After < worthwhile*result.Before
+	if result.Refined {
 		result.Model = model.Refine(nil, nil, courses...)
 	}
 	return result

@@ -28,7 +28,8 @@ func (a *agenda) set(gpu int, due float64) {
 	a.due[gpu] = due
 	for at := (len(a.due) + gpu) / 2; at > 0; at /= 2 {
 		first, second := min(a.winners[2*at], a.winners[2*at+1]), max(a.winners[2*at], a.winners[2*at+1])
-		if a.winners[at] = first; a.due[second] < a.due[first] {
+		a.winners[at] = first
+		if a.due[second] < a.due[first] {
 			a.winners[at] = second
 		}
 	}

@@ -25,7 +25,7 @@ type Job struct {
 	// Use and Memory are the job's alone on a GPU. A job without both always gets whole GPUs.
 	Use      *speed.Use
 	Memory   uint64
-	workload int             // in the measurements, if it is one of theirs
+	workload int             // its index in the measurements, if it is one of theirs
 	onSlice  map[int]float64 // its measured speed by a MIG instance's compute slices
 }
 
@@ -34,9 +34,9 @@ type Site struct {
 	Nodes       int
 	GPUsPerNode int
 	Shards      int
-	Memory      uint64       // of one GPU
+	Memory      uint64       // the memory of one GPU
 	PowerLimit  float64      // watts; 0 if unknown
-	Modes       []share.Mode // that our policy may choose from
+	Modes       []share.Mode // the modes that our policy may choose from
 }
 
 // Trace is a workload, with the runs that the policy may learn from beforehand.
@@ -54,7 +54,7 @@ type running struct {
 	request     place.Job
 	known       profile.Profile
 	wanted      float64       // GPUs, before any scaling down
-	instance    mig.Placement // on a GPU in MIG mode
+	instance    mig.Placement // its instance, if it is on a GPU in MIG mode
 	start, left float64
 	speed       float64
 	reports     bool
@@ -94,7 +94,7 @@ func play(site Site, speeds truth, trace Trace, policy policy) (outcome, error) 
 		switch soonest, due := e.agenda.next(); {
 		case next < len(trace.Jobs) && trace.Jobs[next].Submit < due:
 			e.now = trace.Jobs[next].Submit
-			e.scheduler.lookAhead(e.now)
+			e.scheduler.takeCensuses(e.now)
 			var together []*running
 			for ; next < len(trace.Jobs) && trace.Jobs[next].Submit == e.now; next++ {
 				together = append(together, e.scheduler.submit(&trace.Jobs[next]))
@@ -104,7 +104,7 @@ func play(site Site, speeds truth, trace Trace, policy policy) (outcome, error) 
 			return outcome{}, errors.New("a job asks for more GPUs than the cluster has: simulate a larger one")
 		default:
 			e.now = due
-			e.scheduler.lookAhead(e.now)
+			e.scheduler.takeCensuses(e.now)
 			e.finish(soonest)
 		}
 		for _, gpuType := range []string{plainType, migType} {
@@ -131,11 +131,11 @@ func (e *engine) gpu(index int) (node int, gpu *place.GPU) {
 func (e *engine) arrive(jobs []*running) {
 	var pins map[*running]int
 	if e.scheduler.steering && (len(e.queues[plainType]) == 0 || e.scheduler.migGPUs > 0) {
-		pins = e.scheduler.together(jobs, e.age)
+		pins = e.scheduler.together(jobs, e.updateTimeLeft)
 	}
 	for _, job := range jobs {
 		queue := e.queues[job.request.Types]
-		if pins == nil || len(queue) > 0 || !e.start(job, e.scheduler.steer(job, pins, e.age)) {
+		if pins == nil || len(queue) > 0 || !e.start(job, e.scheduler.steer(job, pins, e.updateTimeLeft)) {
 			e.queues[job.request.Types] = append(queue, job)
 		}
 	}
@@ -143,7 +143,7 @@ func (e *engine) arrive(jobs []*running) {
 
 func (e *engine) unsteered(job *running) []int {
 	if e.scheduler.oracle {
-		return e.foresee(job)
+		return e.placeByOracle(job)
 	}
 	return e.scheduler.place(job)
 }
@@ -166,13 +166,13 @@ func (e *engine) start(job *running, indexes []int) bool {
 		}
 		part.reports = i == indexes[0]
 		e.devices[i].jobs = append(e.devices[i].jobs, &part)
-		e.retime(i)
+		e.updateSpeeds(i)
 	}
 	return len(indexes) > 0
 }
 
-// age tells the policy how long each job on a node has been running.
-func (e *engine) age(node int) {
+// updateTimeLeft tells the policy how long each job on a node has been running.
+func (e *engine) updateTimeLeft(node int) {
 	for i := node * e.site.GPUsPerNode; i < (node+1)*e.site.GPUsPerNode; i++ {
 		_, gpu := e.gpu(i)
 		for at, job := range e.devices[i].jobs {
@@ -195,7 +195,7 @@ func (e *engine) finish(index int) {
 	if len(gpu.Jobs) == 0 && gpu.Mode != share.MIG {
 		gpu.Mode = ""
 	}
-	e.retime(index)
+	e.updateSpeeds(index)
 	if !job.reports {
 		return
 	}
@@ -232,7 +232,7 @@ func (e *engine) advance(index int) {
 	d.updated = e.now
 }
 
-func (e *engine) retime(index int) {
+func (e *engine) updateSpeeds(index int) {
 	d, due := &e.devices[index], math.Inf(1)
 	node, gpu := e.gpu(index)
 	var speeds []float64

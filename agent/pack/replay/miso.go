@@ -22,7 +22,10 @@ type Experiment struct {
 
 // MISO replays the paper's run times, each with a workload drawn at random, under every policy.
 func MISO(data *measured.MISO, x Experiment) (Report, error) {
-	site := Site{Nodes: x.Nodes, GPUsPerNode: x.GPUsPerNode, Shards: 8, Memory: 40 * share.GiB, PowerLimit: measured.PowerLimit, Modes: []share.Mode{share.MPS, share.Timeslice}}
+	site := Site{
+		Nodes: x.Nodes, GPUsPerNode: x.GPUsPerNode, Shards: 8, Memory: 40 * share.GiB,
+		PowerLimit: measured.PowerLimit, Modes: []share.Mode{share.MPS, share.Timeslice},
+	}
 	speeds := measuredSpeeds(data)
 	if x.Interval == 0 {
 		low, high := 0.01, 10*mean(data.RunTimes)

@@ -5,10 +5,10 @@ import (
 	"slices"
 )
 
-// foresee is no policy of ours but a yardstick for steering. It knows true speeds and the work
+// placeByOracle is no policy of ours but a yardstick for steering. It knows true speeds and the work
 // that each job has left, and takes the GPU where the job adds the least to the sum
 // of completion times. It does not know the jobs to come.
-func (e *engine) foresee(job *running) []int {
+func (e *engine) placeByOracle(job *running) []int {
 	var best []int
 	least := math.Inf(1)
 	for i := range e.devices {

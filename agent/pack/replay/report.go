@@ -9,7 +9,7 @@ import (
 type Report struct {
 	Basis       string   `json:"basis"`
 	GPUs        int      `json:"gpus"`
-	Jobs        int      `json:"jobs"` // in each trace
+	Jobs        int      `json:"jobs"` // the number of jobs in each trace
 	Traces      int      `json:"traces"`
 	Results     []Result `json:"policies"`
 	Assumptions []string `json:"assumptions"`
@@ -22,7 +22,7 @@ type Result struct {
 	Wait       float64  `json:"mean_wait_seconds"`
 	Slowdown   float64  `json:"p95_slowdown"` // completion time over run time alone, of all jobs together
 	GPUHours   float64  `json:"occupied_gpu_hours"`
-	Energy     *float64 `json:"energy_kwh"` // of all GPUs until the last job ends
+	Energy     *float64 `json:"energy_kwh"` // what all GPUs use until the last job ends
 	Shared     float64  `json:"jobs_on_shares"`
 	OnMIG      float64  `json:"jobs_on_mig"`
 	Refused    float64  `json:"runs_out_of_memory"`

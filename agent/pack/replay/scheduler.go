@@ -48,12 +48,15 @@ func newScheduler(site Site, policy policy, nodes []place.Node, history []Job) *
 	return s
 }
 
-// lookAhead takes the censuses that are due, as often as the co-scheduler does by default. It must
+// takeCensuses takes the censuses that are due, as often as the co-scheduler does by default. It must
 // be called before jobs come or go.
-func (s *scheduler) lookAhead(now float64) {
-	const interval, longestRest = 30, 24 * 3600 // by then a quiet spell has been learnt
-	for s.nextCensus = max(s.nextCensus, now-longestRest); s.sizing && s.nextCensus <= now; s.nextCensus += interval {
+func (s *scheduler) takeCensuses(now float64) {
+	const interval = 30
+	const longestRest = 24 * 3600 // A day of censuses teaches the forecast all that a longer quiet spell would.
+	s.nextCensus = max(s.nextCensus, now-longestRest)
+	for s.sizing && s.nextCensus <= now {
 		s.outlook = s.forecast.Add(s.census)
+		s.nextCensus += interval
 	}
 }
 
@@ -190,7 +193,8 @@ func (s *scheduler) idleGPUs(count int) []int {
 			if g.Free < g.Shards || g.Mode == share.MIG {
 				continue
 			}
-			if idle = append(idle, n*s.site.GPUsPerNode+i); len(idle) == count {
+			idle = append(idle, n*s.site.GPUsPerNode+i)
+			if len(idle) == count {
 				return idle
 			}
 		}

@@ -29,7 +29,7 @@ type Leg struct {
 	Part float64
 }
 
-func (m Model) miss(course Course) float64 {
+func (m Model) errorOn(course Course) float64 {
 	for _, leg := range course.Legs {
 		course.Speed -= leg.Part * m.Predict(leg.Mix)[leg.Job]
 	}
@@ -39,7 +39,7 @@ func (m Model) miss(course Course) float64 {
 // MeanError is the mean absolute error in speed.
 func (m Model) MeanError(courses []Course) (mean float64) {
 	for _, course := range courses {
-		mean += math.Abs(m.miss(course)) / float64(len(courses))
+		mean += math.Abs(m.errorOn(course)) / float64(len(courses))
 	}
 	return mean
 }
@@ -86,7 +86,7 @@ func (m Model) Predict(mix Mix) []float64 {
 func (m Model) residuals(mixes []Mix, slices []Slice, courses ...Course) []float64 {
 	var residuals []float64
 	for _, course := range courses {
-		residuals = append(residuals, m.miss(course))
+		residuals = append(residuals, m.errorOn(course))
 	}
 	for _, mix := range mixes {
 		for i, predicted := range m.Predict(mix) {

@@ -7,9 +7,9 @@ import "math"
 
 // Use is what a job does alone on a whole GPU, each part from 0 to 1.
 type Use struct {
-	Busy      float64  `json:"busy"`             // of the time that a kernel runs
-	Bandwidth *float64 `json:"memory_bandwidth"` // of the time that memory is read or written
-	Power     *float64 `json:"power"`            // of the GPU's limit
+	Busy      float64  `json:"busy"`             // the part of the time that a kernel runs
+	Bandwidth *float64 `json:"memory_bandwidth"` // the part of the time that memory is read or written
+	Power     *float64 `json:"power"`            // the part of the GPU's power limit that it draws
 	// Burst is the mean time in seconds from one gap in its kernels to the next.
 	Burst *float64 `json:"burst_seconds,omitempty"`
 }
@@ -23,11 +23,11 @@ func Unknown() Use {
 // Model holds the fitted values. A job's "width" is the part of the GPU that its kernels fill, and
 // its "traffic" the part of their time in which they use memory.
 type Model struct {
-	IdlePower   float64 `json:"idle_power"`  // drawn with a context and no work
-	PowerRange  float64 `json:"power_range"` // drawn on top of that by a full GPU
-	BaseWidth   float64 `json:"base_width"`  // without power: of a job that is hardly ever busy
-	BusyWidth   float64 `json:"busy_width"`  // and what a job that is always busy has more
-	Traffic     float64 `json:"traffic"`     // without bandwidth: of kernels that fill the GPU
+	IdlePower   float64 `json:"idle_power"`  // the power drawn with a context and no work
+	PowerRange  float64 `json:"power_range"` // the power that a full GPU draws on top of that
+	BaseWidth   float64 `json:"base_width"`  // the width of a job that is hardly ever busy, if its power is unknown
+	BusyWidth   float64 `json:"busy_width"`  // how much wider such a job is if it is always busy
+	Traffic     float64 `json:"traffic"`     // the traffic of kernels that fill the GPU, if bandwidth is unknown
 	CapRelief   float64 `json:"cap_relief"`  // a thread cap leaves bandwidth whole, so traffic softens it
 	Contention  float64 `json:"contention"`  // delay per unit of a neighbour's work on the same threads
 	Persistence float64 `json:"persistence"` // jobs heavy on bandwidth have long kernels, and queue less often
@@ -38,10 +38,10 @@ type Model struct {
 
 // Load is a Use as the model sees it, with nothing left unknown.
 type Load struct {
-	Busy    float64 // as in Use
+	Busy    float64 // the part of the time that a kernel runs
 	Work    float64 // the part of the GPU's capacity that it takes alone: Busy times width
 	Traffic float64
-	Burst   float64 // as in Use; 0 counts as long
+	Burst   float64 // the mean seconds from one gap in its kernels to the next; 0 counts as long
 }
 
 const (
@@ -78,8 +78,8 @@ func fraction(value, low float64) float64 { return min(max(value, low), 1) }
 // Tenant is a job on a shared GPU.
 type Tenant struct {
 	Load
-	Cap   float64 // of threads under MPS, of time under time slices; 1 is no cap
-	Share float64 // of time that it is guaranteed under time slices
+	Cap   float64 // the most that it gets of threads under MPS, or of time in slices; 1 is no cap
+	Share float64 // the part of the time that it is guaranteed under time slices
 }
 
 // MPS gives each tenant's speed when all are clients of one server. A step that took 1 alone grows

@@ -7,8 +7,8 @@ const SwitchCost = 0.11
 // turnSeconds is how long the driver is assumed to leave the GPU to a context that has work.
 const turnSeconds = 0.002
 
-// turn is the part of its turn that a job uses before it runs dry.
-func (l Load) turn() float64 {
+// turnUsed is the part of its turn that a job uses before it runs dry.
+func (l Load) turnUsed() float64 {
 	if l.Burst == 0 {
 		return 1
 	}
@@ -24,7 +24,7 @@ func Timeslice(tenants []Tenant) []float64 {
 	scratch := make([]float64, 3*n)
 	speeds, wanting, turns := scratch[:n:n], scratch[n:2*n], scratch[2*n:]
 	for i := range tenants {
-		turns[i] = tenants[i].turn()
+		turns[i] = tenants[i].turnUsed()
 	}
 	for range rounds {
 		var rivals, round float64
@@ -46,9 +46,9 @@ func Timeslice(tenants []Tenant) []float64 {
 	return speeds
 }
 
-// lent is the part of the time that a job leaves to neighbours that are held back for it. They are
+// timeLent is the part of the time that a job leaves to neighbours that are held back for it. They are
 // let go only in gaps that outlast a turn.
-func (l Load) lent() float64 {
+func (l Load) timeLent() float64 {
 	if l.Burst == 0 {
 		return 1 - l.Busy
 	}
@@ -77,7 +77,7 @@ func guarantee(tenants []Tenant, speeds []float64) {
 		return
 	}
 	gain := min(1, t.Cap/t.Busy) - speeds[behind]
-	loss := max(1-t.lent()/othersBusy, 0)
+	loss := max(1-t.timeLent()/othersBusy, 0)
 	if gain <= 0 {
 		return
 	}

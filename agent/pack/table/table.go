@@ -33,8 +33,8 @@ type Table struct {
 	separator rune
 	err       error
 
-	decimalComma bool  // some number has one
-	maybeGrouped error // for the first number, such as 6.340, that is then in doubt
+	decimalComma bool  // some number has a decimal comma
+	maybeGrouped error // names the first number, such as 6.340, that a decimal comma puts in doubt
 }
 
 // Open reads a file that must have the required columns.

@@ -69,7 +69,8 @@ func (f *file) rowsOn(page []byte) (rows []Row) {
 
 func (f *file) readCell(cell []byte, hasID bool) (row Row, ok bool) {
 	size, cell := varint(cell)
-	if row.HasID = hasID; hasID {
+	row.HasID = hasID
+	if hasID {
 		row.ID, cell = varint(cell)
 	}
 	if size <= 0 || size > int64(f.pages)*int64(f.pageSize) {
@@ -113,7 +114,8 @@ func varint(data []byte) (value int64, rest []byte) {
 		if i == 8 {
 			return value<<8 | int64(b), data[i+1:]
 		}
-		if value = value<<7 | int64(b&0x7f); b < 0x80 {
+		value = value<<7 | int64(b&0x7f)
+		if b < 0x80 {
 			return value, data[i+1:]
 		}
 	}
