@@ -38,7 +38,8 @@ func (s *session) warmFrameworks(ctx context.Context) (stop func()) {
 	var running sync.WaitGroup
 	running.Go(func() {
 		for _, module := range []string{"torch, torch._dynamo", "jax"} {
-			_ = s.execute(ctx, "import", 2*time.Minute, "nice", s.python, "-c", "import "+module) // the checks say what is missing
+			// The checks say what is missing. PyTorch makes a cache folder in TMPDIR.
+			_ = s.execute(ctx, "import", 2*time.Minute, "env", "TMPDIR="+s.logs, "nice", s.python, "-c", "import "+module)
 		}
 	})
 	return func() {
