@@ -118,7 +118,8 @@ func (n *Node) describe(job slurm.Job, facts *slurmFacts) (share.Run, error) {
 	run := share.Run{Job: job.Job, Node: n.Name, Notes: []share.Note{}}
 	needsLimits := job.HoldsShare() && !n.roster.Settings().ObserveOnly
 	if needsLimits && len(job.GPUs) > 1 {
-		return run, refusal{errors.New("the job holds parts of several GPUs on one node: ask for a share that fits one GPU, or for whole GPUs")}
+		return run, refusal{errors.New("the job holds parts of several GPUs on one node: " +
+			"ask for a share that fits one GPU, or for whole GPUs")}
 	}
 	for _, holding := range job.GPUs {
 		c := n.roster.FindCard(func(c *roster.Card) bool { return c.Position == holding.Index })

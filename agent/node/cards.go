@@ -46,7 +46,8 @@ func findCards(ctx context.Context, parts Parts, inventory inventory) ([]*roster
 		cards = append(cards, c)
 	}
 	if len(cards) == 0 {
-		return nil, fmt.Errorf("none of NVML's %d GPUs is in Slurm's GRES for %s: check gres.conf with `slurmd -G`", len(devices), parts.Name)
+		return nil, fmt.Errorf("none of NVML's %d GPUs is in Slurm's GRES for %s: "+
+			"check gres.conf with `slurmd -G`", len(devices), parts.Name)
 	}
 	if cause := cards[0].NoProcesses; cause != nil {
 		parts.Log.Error(cause)

@@ -34,6 +34,9 @@ func TestADamagedJournalCostsOnlyItsCard(t *testing.T) {
 			t.Errorf("the running job has lost its instance: %v", err)
 		}
 	}
+	if !r.hasNote(running, "did not watch") {
+		t.Error("the running job is not told")
+	}
 	r.wantOnlyOneCardOut("damaged")
 
 	must(t, os.WriteFile(journal, records, 0o600))
@@ -43,7 +46,8 @@ func TestADamagedJournalCostsOnlyItsCard(t *testing.T) {
 
 func TestAFailingDriverCostsOnlyItsCard(t *testing.T) {
 	r := newRig(t, emu.Spec{})
-	must(t, r.machine.LoseGPU(migCard))
+	r.restart(func() { r.onceOpen = func() { must(t, r.machine.LoseGPU(migCard)) } })
+	r.wantOnlyOneCardOut("cannot be managed")
 	r.restart(func() {})
 	r.wantOnlyOneCardOut("does not know")
 }

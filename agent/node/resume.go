@@ -76,11 +76,23 @@ func (n *Node) restoreLimits(ctx context.Context) {
 		}
 		unlock := n.roster.Lock(j.JobID)
 		if j.Dir.Exists() {
-			if err := n.establish(ctx, j); err != nil {
-				j.Log.WithError(err).Error("the job's limits were not restored")
+			if err := n.establish(ctx, j); err != nil && ctx.Err() == nil {
+				reportUnrestored(j, err)
 			}
 		}
 		unlock()
+	}
+}
+
+// reportUnrestored tells the admin and the job once, although the node tries again every few seconds.
+func reportUnrestored(j *roster.Job, cause error) {
+	note := share.Note{
+		Kind: share.NoteNotEnforced,
+		Text: "for a time after its restart, the agent could not take charge of the job's limits, and did not watch the job.",
+	}
+	if !slices.Contains(j.Record().Notes, note) {
+		j.Log.WithError(cause).Error("the job's limits were not restored")
+		j.Note(note.Kind, "%s", note.Text)
 	}
 }
 

@@ -49,6 +49,7 @@ type rig struct {
 	// These take effect at the next start.
 	cfg      config.Config
 	topology cpu.Topology
+	onceOpen func() // is called between the driver's start and the node's
 
 	stopLoops func()
 	lastJob   uint32
@@ -63,7 +64,7 @@ func must(t *testing.T, err error) {
 
 func newRig(t *testing.T, spec emu.Spec) *rig {
 	spec.GPUs, spec.MIGGPUs = 3, 2
-	r := &rig{t: t, machine: emutest.New(t, spec), cfg: config.Defaults()}
+	r := &rig{t: t, machine: emutest.New(t, spec), cfg: config.Defaults(), onceOpen: func() {}}
 	r.slurm = &scriptedSlurm{jobs: map[uint32]slurm.Job{}, failures: map[string]error{}}
 	for _, g := range r.machine.GPUs() {
 		r.slurm.devices = append(r.slurm.devices, slurm.Device{File: g.DeviceFile, Type: "any", Counts: map[string]int{"gpu": 1, "shard": 8}})
@@ -93,6 +94,7 @@ func (r *rig) start() {
 	}
 	driver, err := gpu.Open(r.machine.NVMLPath())
 	must(r.t, err)
+	r.onceOpen()
 	store, err := db.Open(filepath.Join(r.cfg.StateDir, "cotenant.db"))
 	must(r.t, err)
 	parts := Parts{Name: "test", Driver: driver, Store: store, Topology: r.topology, Log: log}
