@@ -23,6 +23,10 @@ var cudaChecks = []check{
 		"Virtual memory that is released stays taken until it is unmapped."},
 	{"cuda.capture-forks", 0, contract("forks"),
 		"A capture stays whole when a stream joins it and is destroyed, as NCCL's do."},
+	{"cuda.capture-events", 0, contract("capture_events"),
+		"A thread in relaxed mode can ask about an earlier event during another's capture, and leaves the capture whole."},
+	{"cuda.orphan-events", 0, contract("orphan_events"),
+		"An event still tells of its stream's work after the stream has been destroyed."},
 	{"cuda.blocking", 0, measured("blocking", "a call that is held up takes about 150 ms"),
 		"Nothing. While one thread waits in a copy to pageable memory, another's queries and launches may wait too."},
 }

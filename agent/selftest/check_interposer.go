@@ -36,6 +36,8 @@ var interposerChecks = []check{
 		"The meter counts every launch, and its busy time is within 15% of the kernels' time."},
 	{"interposer.copies", 0, func(t *trial) error { return t.judgeMeter(t.copying(), copyingKernel) },
 		"So it is when each step of 200 ms ends in a copy to pageable memory."},
+	{"interposer.streams", 0, checkStreamOverlap,
+		"Small kernels on eight streams overlap under the interposer as they do without it, within 10%."},
 	{"interposer.cost", 0, func(t *trial) error { return t.launchCost(t.probe("launches"), t.repeats(5)) },
 		"The interposer adds little to a launch. The aim is 50 ns."},
 }
@@ -149,6 +151,24 @@ func (t *trial) judgeMeter(argv []string, kernel time.Duration) error {
 		return fmt.Errorf("the meter counted %d of %d launches", reading.Launches, launched)
 	}
 	return t.expect("metered over true busy time", reading.Busy.Seconds()/kernel.Seconds()/float64(launched), 0.85, 1.15)
+}
+
+func checkStreamOverlap(t *trial) error {
+	argv := append(t.bursts(32, 5*time.Millisecond, 0), "streams")
+	bare, err := t.speedAlone(runner{argv: argv})
+	if err != nil {
+		return err
+	}
+	page, env, err := t.scheduledJob(t.schedule(), 0.25, 1)
+	if err != nil {
+		return err
+	}
+	interposed, err := t.speedAlone(runner{env, argv})
+	if err != nil {
+		return err
+	}
+	t.figure("kernels at once without", bare, "")
+	return errors.Join(attached(page), t.expect("speed with, over without", interposed/bare, 0.9, 1.1))
 }
 
 // launchCost takes the least of several runs on each side, since noise only adds time.

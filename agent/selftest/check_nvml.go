@@ -29,6 +29,8 @@ var nvmlChecks = []check{
 		"A CUDA context fits in memory.context_reserve."},
 	{"memory.capacity", soleUse, checkCapacity,
 		"A job with all of a GPU's shards can allocate the whole limit that it is given."},
+	{"memory.granules", 0, func(t *trial) error { return t.run(nil, t.probe("granules")) },
+		"No buffer of up to 1 MiB lies across two granules of 2 MiB. The cap counts the room that this wastes."},
 	{"memory.rounding", soleUse, measured("rounding", "the cap counts sizes as the driver rounds them, and the agent measures the rest"),
 		"Nothing. The driver rounds sizes up, and takes memory of its own for threads' stacks."},
 }

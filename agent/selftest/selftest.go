@@ -233,7 +233,8 @@ func (s *suite) attempt(parent context.Context, c check, on *target) Result {
 	case err = <-outcome:
 	case <-ctx.Done():
 		select {
-		case <-outcome:
+		case late := <-outcome:
+			s.hung = errors.Is(late, gpu.ErrHung)
 		case <-time.After(min(s.CheckLimit, cleanUpLimit)):
 			s.hung = true
 			t.cleanUp()
@@ -243,6 +244,7 @@ func (s *suite) attempt(parent context.Context, c check, on *target) Result {
 			err = skipped("the run was stopped: " + context.Cause(parent).Error())
 		}
 	}
+	s.hung = s.hung || errors.Is(err, gpu.ErrHung)
 	result := t.conclude(err)
 	result.Seconds = time.Since(began).Round(time.Millisecond).Seconds()
 	return result

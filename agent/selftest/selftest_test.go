@@ -200,7 +200,7 @@ func TestBrokenNVMLFailsWithAReport(t *testing.T) {
 
 	hung := migMachine(t, "a30")
 	check(t, hung.Hang("nvmlDeviceGetGpuInstancePossiblePlacements"))
-	o := run(t, hung, "--only", "mig", "--create-mig", "--check-limit", "5s")
+	o := run(t, hung, "--only", "mig", "--create-mig", "--check-limit", "4s")
 	o.want(t, "mig.profiles", selftest.Failed, "did not end")
 	o.want(t, "mig.instances", selftest.Skipped, "still waiting")
 }

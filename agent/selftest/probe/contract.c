@@ -11,7 +11,7 @@
 #define PER_THREAD_STREAM ((void *)2)
 #define BUFFER_MIB 256
 
-enum { WANT_PER_THREAD = 2, CAPTURE_GLOBAL = 0, ATTACH_GLOBAL = 1, NO_TIMING = 2 };
+enum { WANT_PER_THREAD = 2, CAPTURE_GLOBAL = 0, CAPTURE_RELAXED = 2, ATTACH_GLOBAL = 1, NO_TIMING = 2 };
 enum { POOL_THRESHOLD = 4, POOL_RESERVED = 5, POOL_USED = 7 };
 
 const struct allocation_properties on_device = {.type = 1, .location_type = 1};
@@ -125,6 +125,46 @@ void forks(void)
 	launch(origin, MS);
 	usleep(30000); // for the interposer's sampler to wake
 	equal("end of the capture", driver.cuStreamEndCapture(origin, &graph), 0);
+}
+
+static void *query_relaxed(void *event)
+{
+	int mode = CAPTURE_RELAXED;
+	CALL(cuCtxSetCurrent, driver.context);
+	CALL(cuThreadExchangeStreamCaptureMode, &mode);
+	equal("query of an earlier event, during another thread's capture", driver.cuEventQuery(event), NOT_READY);
+	return NULL;
+}
+
+// mark_busy_stream gives an event behind a kernel that outlasts any stall of the host.
+static void *mark_busy_stream(void **stream)
+{
+	void *event;
+	CALL(cuStreamCreate, stream, NON_BLOCKING);
+	CALL(cuEventCreate, &event, NO_TIMING);
+	launch(*stream, 1000 * MS);
+	CALL(cuEventRecord, event, *stream);
+	return event;
+}
+
+void capture_events(void)
+{
+	void *stream, *graph, *event = mark_busy_stream(&stream);
+	pthread_t sampler;
+	CALL(cuStreamBeginCapture, stream, CAPTURE_GLOBAL);
+	if (pthread_create(&sampler, NULL, query_relaxed, event) || pthread_join(sampler, NULL))
+		die("cannot start a thread");
+	launch(stream, MS);
+	equal("end of the capture", driver.cuStreamEndCapture(stream, &graph), 0);
+}
+
+void orphan_events(void)
+{
+	void *stream, *event = mark_busy_stream(&stream);
+	CALL(cuStreamDestroy, stream);
+	equal("query of a destroyed stream's event", driver.cuEventQuery(event), NOT_READY);
+	synchronize();
+	equal("query once its kernel has ended", driver.cuEventQuery(event), 0);
 }
 
 void *keep_in_default_pool(size_t bytes)

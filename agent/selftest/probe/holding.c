@@ -31,6 +31,18 @@ void rounding(void)
 	figure("a stack of 4 KiB a thread takes", before - free_mib(), "MiB");
 }
 
+void granules(void)
+{
+	const uint64_t granule = 2 * MIB, sizes[] = {5000, 300 << 10, 600 << 10, 700 << 10, MIB};
+	int across = 0;
+	for (size_t i = 0; i < 64 * COUNT(sizes); i++) {
+		uint64_t buffer, bytes = sizes[i / 64];
+		CALL(cuMemAlloc, &buffer, bytes);
+		across += buffer / granule != (buffer + bytes - 1) / granule;
+	}
+	equal("small buffers that lie across two granules", across, 0);
+}
+
 // fill waits for a line before it allocates and for another after, so that the caller can ask NVML.
 static void fill(int (*allocate)(size_t), size_t step)
 {

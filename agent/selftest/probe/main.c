@@ -124,10 +124,10 @@ static const struct {
 	void (*run)(void);
 	bool needs_context;
 } commands[] = {
-	COMMAND(lookups),    COMMAND(streams),	COMMAND(graphs),    COMMAND(forks),	COMMAND(pools),	   COMMAND(mappings),
-	COMMAND(allocators), COMMAND(launches), COMMAND(turns),	    COMMAND(blocking),	COMMAND(rounding), COMMAND(fill_odd),
-	COMMAND(fill_pool),  COMMAND(total),	COMMAND(nvml_view), COMMAND(deep_bind), COMMAND(hold),
-	{"lazy_stub", lazy_stub, false},	{"park", park, false},
+	COMMAND(lookups), COMMAND(streams), COMMAND(graphs), COMMAND(forks), COMMAND(capture_events), COMMAND(orphan_events),
+	COMMAND(pools), COMMAND(mappings), COMMAND(allocators), COMMAND(launches), COMMAND(turns), COMMAND(blocking),
+	COMMAND(rounding), COMMAND(granules), COMMAND(fill_odd), COMMAND(fill_pool), COMMAND(total), COMMAND(nvml_view),
+	COMMAND(deep_bind), COMMAND(hold), {"lazy_stub", lazy_stub, false}, {"park", park, false},
 };
 
 int main(int argc, char **argv)
@@ -135,7 +135,7 @@ int main(int argc, char **argv)
 	setvbuf(stdout, NULL, _IOLBF, 0);
 	if (argc >= 5 && !strcmp(argv[1], "load")) {
 		open_gpu();
-		load(atoll(argv[2]), atoll(argv[3]), atoll(argv[4]), argc > 5 && !strcmp(argv[5], "copy") ? copy_to_host : synchronize);
+		load(atoll(argv[2]), atoll(argv[3]), atoll(argv[4]), argc > 5 ? argv[5] : "");
 		return 0;
 	}
 	for (size_t i = 0; argc == 2 && i < COUNT(commands); i++) {

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "probe.h"
@@ -91,7 +92,7 @@ void turns(void)
 }
 
 static uint64_t launched;
-static void (*end_burst)(void);
+static void (*end_burst)(void), *lanes[8];
 
 // run_until gives the number of kernels that it ran, in whole bursts.
 static uint64_t run_until(uint64_t end, uint64_t kernel_ns, uint64_t kernels, uint64_t gap_ns)
@@ -99,7 +100,7 @@ static uint64_t run_until(uint64_t end, uint64_t kernel_ns, uint64_t kernels, ui
 	uint64_t before = launched;
 	do {
 		for (uint64_t i = 0; i < kernels; i++, launched++)
-			launch(NULL, kernel_ns);
+			launch(lanes[i % COUNT(lanes)], kernel_ns);
 		end_burst();
 		if (gap_ns)
 			usleep(gap_ns / US);
@@ -109,10 +110,13 @@ static uint64_t run_until(uint64_t end, uint64_t kernel_ns, uint64_t kernels, ui
 
 // load waits for a length of time on standard input, and measures its speed for that long. It runs
 // for a quarter as long before and after, so that jobs which start together compete all the while.
-void load(uint64_t kernel_ns, uint64_t kernels, uint64_t gap_ns, void (*wait)(void))
+// In the manner "copy" a burst ends in a pageable copy, and in "streams" it is spread over eight streams.
+void load(uint64_t kernel_ns, uint64_t kernels, uint64_t gap_ns, const char *manner)
 {
 	char line[32];
-	end_burst = wait;
+	end_burst = strcmp(manner, "copy") ? synchronize : copy_to_host;
+	for (size_t i = 0; i < COUNT(lanes) && !strcmp(manner, "streams"); i++)
+		CALL(cuStreamCreate, &lanes[i], NON_BLOCKING);
 	end_burst();
 	puts("{\"phase\":\"ready\"}");
 	if (!fgets(line, sizeof line, stdin))

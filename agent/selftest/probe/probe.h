@@ -64,6 +64,7 @@ struct allocation_properties {
 	X(cuCtxSetLimit, int, size_t) \
 	X(cuStreamWaitEvent, void *, void *, unsigned) \
 	X(cuStreamDestroy, void *) \
+	X(cuThreadExchangeStreamCaptureMode, int *) \
 	X(cuEventQuery, void *)
 
 #define AS_MEMBER(name, ...) int (*name)(__VA_ARGS__);
@@ -92,15 +93,16 @@ void between(const char *what, long long got, long long least, long long most);
 void equal(const char *what, long long got, long long wanted);
 long long free_mib(void);
 void *keep_in_default_pool(size_t bytes);
-void lookups(void), streams(void), graphs(void), forks(void), pools(void), mappings(void), allocators(void);
+void lookups(void), streams(void), graphs(void), forks(void), capture_events(void), orphan_events(void);
+void pools(void), mappings(void), allocators(void);
 
 // measure.c
 void launches(void), turns(void);
-void load(uint64_t kernel_ns, uint64_t kernels, uint64_t gap_ns, void (*wait)(void));
+void load(uint64_t kernel_ns, uint64_t kernels, uint64_t gap_ns, const char *manner);
 
 // blocking.c, holding.c, loading.c and parking.c
 void blocking(void);
-void rounding(void), fill_odd(void), fill_pool(void);
+void rounding(void), granules(void), fill_odd(void), fill_pool(void);
 void lazy_stub(void), deep_bind(void), total(void), nvml_view(void);
 void hold(void), park(void);
 
