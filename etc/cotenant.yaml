@@ -26,7 +26,8 @@ job_summary: false
 memory:
   # Set aside from each share for a process's CUDA context, so that every job can fill its limit
   # at once. A job's second and later processes are charged this much each.
-  context_reserve: 512M
+  # The default is 512M, or 768M on an H100 or later GPU.
+  # context_reserve: 512M
   # What happens to a job that goes around its limit and stays past it for watchdog_grace:
   # kill (its largest GPU process) or warn.
   watchdog: kill

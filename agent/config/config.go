@@ -52,6 +52,8 @@ type Memory struct {
 	WatchdogGrace  time.Duration `mapstructure:"watchdog_grace"`
 	MaxGrowths     int           `mapstructure:"max_growths"`
 	GrowthWarmUp   time.Duration `mapstructure:"growth_warm_up"`
+
+	ContextReserveGiven bool `mapstructure:"-"` // by the file, so that it holds for every kind of GPU
 }
 
 // MPS is how NVIDIA's Multi-Process Service is run.
@@ -98,6 +100,12 @@ type GPU struct {
 	ContextReserve *Size      `mapstructure:"context_reserve"`
 }
 
+// A context takes 516 to 748 MiB on an H100, by PyTorch's messages in public logs.
+const (
+	defaultContextReserve = Size(512 * share.MiB)
+	hopperContextReserve  = Size(768 * share.MiB)
+)
+
 // Defaults are the settings with no file.
 func Defaults() Config {
 	return Config{
@@ -110,7 +118,7 @@ func Defaults() Config {
 		DrainOnLostGPU: true,
 		Publish:        true,
 		Memory: Memory{
-			ContextReserve: Size(512 * share.MiB), Watchdog: WatchdogKill, WatchdogGrace: 2 * time.Second, MaxGrowths: 3,
+			ContextReserve: defaultContextReserve, Watchdog: WatchdogKill, WatchdogGrace: 2 * time.Second, MaxGrowths: 3,
 			GrowthWarmUp: 2 * time.Minute,
 		},
 		CPU:        cpuDefaults(),
@@ -120,6 +128,15 @@ func Defaults() Config {
 		Pack:       packDefaults(),
 		History:    historyDefaults(),
 	}
+}
+
+// ForCapability returns the settings for GPUs whose compute capability has this major number. Call ForGPU after it.
+func (c Config) ForCapability(major int) Config {
+	const hopper = 9
+	if major >= hopper && !c.Memory.ContextReserveGiven && c.Memory.ContextReserve == defaultContextReserve {
+		c.Memory.ContextReserve = hopperContextReserve
+	}
+	return c
 }
 
 // ForGPU returns the settings for one GPU. Later entries of gpus win over earlier ones.

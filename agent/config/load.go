@@ -57,6 +57,7 @@ func Parse(text []byte) (Config, error) {
 		}
 		return Config{}, err
 	}
+	config.Memory.ContextReserveGiven = file.IsSet("memory.context_reserve")
 	var problems []error
 	slices.Sort(decoded.Unused)
 	for _, key := range decoded.Unused {
