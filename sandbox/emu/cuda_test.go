@@ -23,7 +23,7 @@ func compileContract(t testing.TB) string {
 
 func TestDriverAPIAsNVIDIAsHeaderDeclaresIt(t *testing.T) {
 	contract := compileContract(t)
-	for _, name := range strings.Fields("events streams queue graphs capture copies memory pools vmm spans forks lookups") {
+	for _, name := range strings.Fields("events streams queue graphs capture copies memory pools vmm spans stacks overlap stagger forks lookups") {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, emu.Spec{}).with("CONTEXT_MIB=" + strconv.Itoa(contextBytes/mib))
 			if name == "lookups" {

@@ -19,6 +19,9 @@ func CollectiveKernel(group uint16, ranks uint8, work time.Duration) uint64 {
 	return 0xC0<<56 | uint64(ranks)<<48 | uint64(group)<<32 | uint64(min(max(work, 0), math.MaxUint32))
 }
 
+// SmallKernel gives the first argument of a kernel that runs beside the small kernels of its context's other streams.
+func SmallKernel(length time.Duration) uint64 { return 0xC1<<56 | uint64(min(max(length, 0), 1<<50-1)) }
+
 // makeFabric gives a machine a file of its own for collectives, or links it to a shared one.
 func makeFabric(own, shared string) error {
 	path, err := filepath.Abs(cmp.Or(shared, own))

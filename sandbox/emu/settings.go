@@ -32,15 +32,16 @@ const (
 type Settings struct {
 	SwitchCost   time.Duration // lost each time that the GPU turns to another context
 	ContextBytes uint64        // the GPU memory that a context takes
+	ModuleBytes  uint64        // the GPU memory that each loaded module takes
 	CopyLock     Toggle        // a pageable copy blocks other threads' launches and queries while it waits
 	HostPIDs     Toggle        // a process in a PID namespace of its own is listed by the host's id for it
 }
 
 // settings mirrors the struct of core/state.h.
 type settings struct {
-	SwitchCost         time.Duration
-	ContextBytes       uint64
-	CopyLock, HostPIDs uint32
+	SwitchCost                time.Duration
+	ContextBytes, ModuleBytes uint64
+	CopyLock, HostPIDs        uint32
 }
 
 var setters = map[string]func(s *Settings, value string) error{
@@ -50,14 +51,8 @@ var setters = map[string]func(s *Settings, value string) error{
 		}
 		return nil
 	},
-	"context": func(s *Settings, value string) error {
-		bytes, err := units.RAMInBytes(value)
-		if err != nil || bytes <= 0 {
-			return errors.New("give a size above zero, such as 600M")
-		}
-		s.ContextBytes = uint64(bytes)
-		return nil
-	},
+	"context":   func(s *Settings, value string) error { return setSize(&s.ContextBytes, value) },
+	"module":    func(s *Settings, value string) error { return setSize(&s.ModuleBytes, value) },
 	"copy-lock": func(s *Settings, value string) error { return s.CopyLock.set(value) },
 	"host-pids": func(s *Settings, value string) error { return s.HostPIDs.set(value) },
 }
@@ -80,6 +75,15 @@ func ParseSettings(assignments []string) (Settings, error) {
 	}
 	_, err := s.resolve()
 	return s, err
+}
+
+func setSize(size *uint64, value string) error {
+	bytes, err := units.RAMInBytes(value)
+	if err != nil || bytes <= 0 {
+		return errors.New("give a size above zero, such as 600M")
+	}
+	*size = uint64(bytes)
+	return nil
 }
 
 func (t *Toggle) set(value string) error {
@@ -107,6 +111,7 @@ func (s Settings) resolve() (settings, error) {
 		SwitchCost:   cmp.Or(s.SwitchCost, DefaultSwitchCost),
 		ContextBytes: cmp.Or(s.ContextBytes, DefaultContextBytes),
 		CopyLock:     s.CopyLock.or(On),
+		ModuleBytes:  s.ModuleBytes,
 		HostPIDs:     s.HostPIDs.or(On),
 	}
 	switch {

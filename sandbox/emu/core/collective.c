@@ -6,7 +6,7 @@
 
 #include "emu.h"
 
-// Each round of a group is one kernel of every rank. collective.go knows this struct's size.
+// Each round of a group is one kernel of every rank. kernels.go knows this struct's size.
 struct group {
 	_Atomic uint64_t arrivals;
 	_Atomic uint64_t latest[2]; // of an odd and an even round: no rank is two rounds ahead of another
@@ -46,8 +46,9 @@ static bool can_start(const struct context *context, const struct rank *rank)
 // in the context's other streams start with it, since on hardware they would run beside it.
 void collective_arrive(struct context *context, uint64_t at)
 {
-	if (!can_start(context, &queue_at(context, context->done + 1)->rank))
+	if (!queue_at(context, context->done + 1)->rank.ranks || context->rank_running == context->done + 1)
 		return;
+	context->rank_running = context->done + 1;
 	for (uint64_t number = context->done + 1; number <= context->issued; number++)
 		if (can_start(context, &queue_at(context, number)->rank))
 			arrive(&queue_at(context, number)->rank, at);
@@ -56,7 +57,7 @@ void collective_arrive(struct context *context, uint64_t at)
 // collective_join makes a rank of the kernel that has just been queued.
 void collective_join(struct context *context, struct rank rank)
 {
-	if (queue_at(context, context->done + 1)->rank.round && can_start(context, &rank))
+	if (context->rank_running == context->done + 1 && can_start(context, &rank))
 		arrive(&rank, emu->now);
 	queue_at(context, context->issued)->rank = rank;
 }

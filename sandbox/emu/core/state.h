@@ -49,7 +49,7 @@ struct gpu_config {
 };
 
 struct settings {
-	uint64_t switch_ns, context_bytes;
+	uint64_t switch_ns, context_bytes, module_bytes;
 	uint32_t copy_lock, host_pids;
 };
 
@@ -156,6 +156,7 @@ struct context {
 	int process, account;
 	struct device device;
 	uint64_t issued, done;
+	uint64_t rank_running; // the number of the latest rank that has run
 	double progress; // nanoseconds of the first queued command already run
 	struct meter busy;
 };

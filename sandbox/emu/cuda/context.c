@@ -3,10 +3,10 @@
 
 #include "cuda.h"
 
-enum { STACK_DEPTH = 32, LIMITS = 16 };
+enum { STACK_DEPTH = 32, LIMITS = 16, STACK_LIMIT = 0, DEFAULT_STACK = 1024, LARGEST_STACK = 512 * 1024 };
 
 static struct cuda_context primaries[MAX_GPUS];
-static size_t limits[LIMITS] = {1024, MIB, 8 * MIB}; // stack, printf buffer, malloc heap
+static size_t limits[LIMITS] = {DEFAULT_STACK, MIB, 8 * MIB}; // stack, printf buffer, malloc heap
 static __thread struct cuda_context *current __attribute__((tls_model("initial-exec"))); // read at every launch
 static __thread struct cuda_context *below[STACK_DEPTH];
 static __thread int depth;
@@ -56,7 +56,7 @@ static void stop(struct cuda_context *context)
 		event->magic = 0;
 	context_close(context->shared);
 	context->shared = NULL;
-	self->holdings[context->ordinal].bytes -= emu->config.settings.context_bytes;
+	self->holdings[context->ordinal].bytes -= emu->config.settings.context_bytes + context->stack_bytes + context->module_bytes;
 }
 
 static CUresult synchronize(struct cuda_context *context)
@@ -231,10 +231,46 @@ API(cuCtxGetApiVersion, , 3020, struct cuda_context *context, unsigned *version)
 	return CUDA_SUCCESS;
 }
 
+// Each thread that the device can hold has a stack. Those of the default size are part of the context's memory.
+static CUresult resize_stacks(struct cuda_context *context, size_t size)
+{
+	enum { THREADS_PER_SM = 2048 };
+	VALID(size <= LARGEST_STACK);
+	LOCKED_FRESH();
+	uint64_t bytes = (MAX(size, DEFAULT_STACK) - DEFAULT_STACK) * THREADS_PER_SM * device_sms(context->shared->device);
+	if (bytes > context->stack_bytes)
+		REQUIRE(memory_charge(self, context->ordinal, bytes - context->stack_bytes), CUDA_ERROR_OUT_OF_MEMORY);
+	else
+		self->holdings[context->ordinal].bytes -= context->stack_bytes - bytes;
+	context->stack_bytes = bytes;
+	return CUDA_SUCCESS;
+}
+
+CUresult module_take_memory(struct cuda_context *context)
+{
+	LOCKED_FRESH();
+	REQUIRE(memory_charge(self, context->ordinal, emu->config.settings.module_bytes), CUDA_ERROR_OUT_OF_MEMORY);
+	context->module_bytes += emu->config.settings.module_bytes;
+	return CUDA_SUCCESS;
+}
+
+// A module is taken to be the current context's.
+void module_give_back_memory(void)
+{
+	if (check_context(current))
+		return;
+	LOCKED();
+	uint64_t bytes = MIN(current->module_bytes, emu->config.settings.module_bytes);
+	current->module_bytes -= bytes;
+	self->holdings[current->ordinal].bytes -= bytes;
+}
+
 API(cuCtxSetLimit, , 3010, unsigned limit, size_t value)
 {
 	CURRENT(context);
 	VALID(limit < LIMITS);
+	if (limit == STACK_LIMIT)
+		TRY(resize_stacks(context, value));
 	limits[limit] = value;
 	return CUDA_SUCCESS;
 }

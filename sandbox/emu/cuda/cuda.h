@@ -64,6 +64,7 @@ struct stream {
 	int priority;
 	uint64_t thread; // of a per-thread default stream, else 0
 	uint64_t last;	 // number of its latest command
+	uint64_t last_small, small_end; // its latest small kernel, and where in the queue's work that really ends
 	struct capture *capture;
 };
 
@@ -86,6 +87,8 @@ struct cuda_context {
 	struct event *events;
 	uint64_t last_blocking; // the latest command that the legacy stream waits for
 	struct host_call *calls, **calls_end;
+	uint64_t last_small, overlap_from; // small kernels overlap from the end of the last command of another kind
+	uint64_t stack_bytes, module_bytes; // device memory beyond the context's own
 	uint64_t last_collective;
 	bool has_proxy;
 	atomic_int locked; // by a copy that waits; see stream_drain_locked
@@ -117,6 +120,8 @@ CUresult check_device(int ordinal);
 
 // context.c
 CUresult context_current(struct cuda_context **context);
+CUresult module_take_memory(struct cuda_context *context); // these two take the lock
+void module_give_back_memory(void);
 
 #define CURRENT(name) \
 	struct cuda_context *name; \
@@ -129,6 +134,7 @@ bool wait_if_locked(struct cuda_context *context);
 CUresult stream_find(struct stream *handle, struct stream **stream);
 CUresult await(struct cuda_context *context, uint64_t number);
 CUresult enqueue(struct stream *stream, enum command_kind kind, uint64_t ns);
+CUresult enqueue_small(struct stream *stream, uint64_t ns);
 uint64_t stream_position(const struct stream *stream);
 void stream_follow(struct stream *stream, uint64_t number);
 CUresult stream_synchronize(struct stream *handle);

@@ -8,7 +8,8 @@
 #define FAULTING_KERNEL UINT64_MAX
 #define LONGEST_KERNEL_NS (UINT64_C(1) << 50) // 13 days; keeps a full queue's sum within 64 bits
 
-#define COLLECTIVE_MARK 0xC0		      // in the top byte; see CollectiveKernel in collective.go
+#define COLLECTIVE_MARK 0xC0		      // in the top byte, like the next; see kernels.go
+#define SMALL_MARK 0xC1
 #define PROXY_POLL_NS (100 * US)
 #define PROXY_LINGER_NS (10 * MS)
 
@@ -113,6 +114,8 @@ static CUresult queue_work(struct stream *handle, const struct work *work, bool 
 		return enqueue(stream, FAULT, 0);
 	if (work->ns >> 56 == COLLECTIVE_MARK)
 		return enqueue_collective(stream, work->ns);
+	if (work->ns >> 56 == SMALL_MARK)
+		return enqueue_small(stream, work->ns % LONGEST_KERNEL_NS);
 	return work->ns ? enqueue(stream, RUN, MIN(work->ns, LONGEST_KERNEL_NS)) : CUDA_SUCCESS;
 }
 

@@ -117,17 +117,49 @@ void stream_follow(struct stream *stream, uint64_t number)
 		stream->context->last_blocking = MAX(stream->context->last_blocking, number);
 }
 
+static CUresult await_room(struct cuda_context *context)
+{
+	TRY(await(context, 0));
+	while (context->shared->issued - context->shared->done >= QUEUE_DEPTH)
+		TRY(await(context, context->shared->done + 1));
+	return CUDA_SUCCESS;
+}
+
 // enqueue needs the lock, and lets go of it while the queue is full.
 CUresult enqueue(struct stream *stream, enum command_kind kind, uint64_t ns)
 {
 	struct cuda_context *context = stream->context;
-	TRY(await(context, 0));
-	while (context->shared->issued - context->shared->done >= QUEUE_DEPTH)
-		TRY(await(context, context->shared->done + 1));
+	TRY(await_room(context));
 	// Events take their timestamps before the slots that hold them are used again.
 	if (context->shared->issued % (QUEUE_DEPTH / 2) == 0)
 		events_resolve(context);
 	stream_follow(stream, queue_push(context->shared, kind, ns));
+	return CUDA_SUCCESS;
+}
+
+// ready_at is the point in the queue's work at which all that a stream waits for has ended.
+static uint64_t ready_at(const struct stream *stream)
+{
+	const struct context *shared = stream->context->shared;
+	uint64_t position = stream_position(stream), now = queue_at(shared, shared->done)->queued_ns + shared->progress;
+	if (position <= shared->done)
+		return now;
+	return MAX(now, position == stream->last_small ? stream->small_end : queue_at(shared, position)->queued_ns);
+}
+
+// A small kernel runs beside those of other streams, so it lengthens the queue only by as much as it outlasts them.
+CUresult enqueue_small(struct stream *stream, uint64_t ns)
+{
+	struct cuda_context *context = stream->context;
+	TRY(await_room(context));
+	const struct context *shared = context->shared;
+	uint64_t tail = queue_at(shared, shared->issued)->queued_ns;
+	if (context->last_small != shared->issued)
+		context->overlap_from = tail;
+	uint64_t end = MAX(context->overlap_from, ready_at(stream)) + ns;
+	TRY(enqueue(stream, RUN, MAX(end, tail) - tail));
+	context->last_small = stream->last_small = shared->issued;
+	stream->small_end = end;
 	return CUDA_SUCCESS;
 }
 

@@ -235,6 +235,57 @@ static void memory(void)
 	EQUAL(free_mib(), before);
 }
 
+// An A100 has 108 SMs of 2048 threads.
+static void stacks(void)
+{
+	size_t before = free_mib();
+	OK(cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 5 * 1024));
+	EQUAL(before - free_mib(), 4 * 216);
+	EQUAL(cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 500 * 1024), CUDA_ERROR_OUT_OF_MEMORY);
+	OK(cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 2 * 1024));
+	EQUAL(before - free_mib(), 216);
+	OK(cuDevicePrimaryCtxReset(0));
+	OK(cuDevicePrimaryCtxRetain(&context, 0));
+	EQUAL(free_mib(), before);
+}
+
+// queued_us is how long a plan takes. A letter is a small kernel of 1 ms on that stream; a capital is an ordinary one.
+static long long queued_us(const char *plan)
+{
+	CUstream streams[] = {new_stream(0), new_stream(0), new_stream(0)};
+	hold(NULL);
+	CUevent start = record(NULL);
+	for (; *plan; plan++)
+		OK(*plan >= 'a' ? launch(streams[*plan - 'a'], 0xC1ull << 56 | MS) : launch(streams[*plan - 'A'], MS));
+	CUevent end = record(NULL);
+	release();
+	return elapsed_us(start, end);
+}
+
+// The third rank starts while the second works, and the fourth can start only after that.
+static void stagger(void)
+{
+	CUstream a = new_stream(CU_STREAM_NON_BLOCKING), b = new_stream(CU_STREAM_NON_BLOCKING);
+	const uint64_t pair = 0xC0ull << 56 | 2ull << 48;
+	alarm(30);
+	OK(launch(a, pair));
+	OK(launch(b, pair | 100 * MS));
+	OK(cuStreamSynchronize(a));
+	OK(launch(a, pair));
+	OK(launch(b, pair));
+	OK(cuCtxSynchronize());
+}
+
+static void overlap(void)
+{
+	EQUAL(queued_us("abc"), 1000);
+	EQUAL(queued_us("aaa"), 3000);
+	EQUAL(queued_us("abcabc"), 2000);
+	EQUAL(queued_us("aabbbcc"), 3000);
+	EQUAL(queued_us("abCab"), 3000);
+	EQUAL(queued_us("ABC"), 3000);
+}
+
 static void pools(void)
 {
 	size_t before = free_mib();
@@ -409,7 +460,8 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} checks[] = {CHECK(events), CHECK(streams), CHECK(queue), CHECK(graphs), CHECK(capture), CHECK(copies),
 		      CHECK(memory), CHECK(pools),   CHECK(vmm),   CHECK(forks),  CHECK(lookups), CHECK(cost),
-		      CHECK(blocking), CHECK(rank), CHECK(spans)};
+		      CHECK(blocking), CHECK(rank), CHECK(spans), CHECK(stacks), CHECK(overlap),
+		      CHECK(stagger)};
 	CUmodule module;
 	EQUAL(cuCtxSynchronize(), CUDA_ERROR_NOT_INITIALIZED);
 	OK(cuInit(0));
