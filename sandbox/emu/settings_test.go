@@ -32,6 +32,11 @@ func TestAContextTakesTheSizeThatIsSet(t *testing.T) {
 	equal(t, r.ContextBytes(), 750*mib)
 }
 
+func TestAModuleTakesTheSizeThatIsSet(t *testing.T) {
+	r := newRig(t, emu.Spec{Settings: must(emu.ParseSettings([]string{"module=300M"}))})
+	equal(t, string(must(r.command(compileContract(t), "modules").Output())), "300")
+}
+
 func TestAPageableCopyHoldsUpOtherThreads(t *testing.T) {
 	contract := compileContract(t)
 	for name, c := range map[string]struct {

@@ -102,6 +102,7 @@ API(cuModuleGetGlobal, _v2, 3020, uint64_t *address, size_t *size, uintptr_t mod
 API(cuModuleUnload, , 2000, uintptr_t module)
 {
 	REQUIRE(module, CUDA_ERROR_INVALID_HANDLE);
+	module_give_back_memory();
 	HEAP_LOCKED();
 	for (struct variable **link = &variables, *v; (v = *link);) {
 		if (v->module != module) {
@@ -121,6 +122,7 @@ API(cuModuleLoadData, , 2000, uintptr_t *module, const void *image)
 {
 	CURRENT(context);
 	TRY(new_handle(module, image, is_compiled(image)));
+	TRY(module_take_memory(context));
 	return *module & COMPILED && starts_with(image, ELFMAG) ? list_variables(*module, image) : CUDA_SUCCESS;
 }
 
@@ -133,7 +135,8 @@ API(cuModuleLoad, , 2000, uintptr_t *module, const char *path)
 	char start[32];
 	start[fread(start, 1, sizeof start - 1, file)] = 0;
 	fclose(file);
-	return new_handle(module, path, is_compiled(start));
+	TRY(new_handle(module, path, is_compiled(start)));
+	return module_take_memory(context);
 }
 
 API(cuModuleLoadDataEx, , 2010, uintptr_t *module, const void *image) { return cuModuleLoadData(module, image); }

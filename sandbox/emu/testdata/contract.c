@@ -235,6 +235,17 @@ static void memory(void)
 	EQUAL(free_mib(), before);
 }
 
+// modules prints the MiB that a module takes.
+static void modules(void)
+{
+	size_t before = free_mib();
+	CUmodule module;
+	OK(cuModuleLoadData(&module, "another"));
+	printf("%zu", before - free_mib());
+	OK(cuModuleUnload(module));
+	EQUAL(free_mib(), before);
+}
+
 // An A100 has 108 SMs of 2048 threads.
 static void stacks(void)
 {
@@ -461,7 +472,7 @@ int main(int argc, char **argv)
 	} checks[] = {CHECK(events), CHECK(streams), CHECK(queue), CHECK(graphs), CHECK(capture), CHECK(copies),
 		      CHECK(memory), CHECK(pools),   CHECK(vmm),   CHECK(forks),  CHECK(lookups), CHECK(cost),
 		      CHECK(blocking), CHECK(rank), CHECK(spans), CHECK(stacks), CHECK(overlap),
-		      CHECK(stagger)};
+		      CHECK(stagger), CHECK(modules)};
 	CUmodule module;
 	EQUAL(cuCtxSynchronize(), CUDA_ERROR_NOT_INITIALIZED);
 	OK(cuInit(0));
