@@ -28,7 +28,7 @@ func TestTheShippedFileListsEveryDefault(t *testing.T) {
 	visit = func(section reflect.Type) {
 		for field := range section.Fields() {
 			key := field.Tag.Get("mapstructure")
-			if key != ",squash" && !regexp.MustCompile(`(?m)^[# ]*`+key+`:`).Match(text) {
+			if key != ",squash" && key != "-" && !regexp.MustCompile(`(?m)^[# ]*`+key+`:`).Match(text) {
 				t.Errorf("%s is not in the file", key)
 			}
 			if field.Type.Kind() == reflect.Struct {
@@ -51,7 +51,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		}
 		want := Defaults()
 		want.Mode, want.ObserveOnly, want.OnAgentDown, want.AgentWait = share.MPS, true, site.Run, 90*time.Second
-		want.Memory.ContextReserve = Size(share.GiB)
+		want.Memory.ContextReserve, want.Memory.ContextReserveGiven = Size(share.GiB), true
 		got, err := Load(path)
 		if diff := cmp.Diff(want, got); err != nil || diff != "" {
 			t.Errorf("%s: %v\n%s", name, err, diff)
