@@ -210,8 +210,12 @@ API(cuGraphInstantiate, _v2, 11000, struct graph **executable, struct graph *gra
 static CUresult launch(struct graph *executable, struct stream *handle)
 {
 	CHECK_GRAPH(executable);
-	for (size_t i = 0; i < executable->count; i++)
-		TRY(submit(handle, &executable->nodes[i]));
+	for (size_t i = 0; i < executable->count; i++) {
+		// A graph owns no memory here, so a copy's buffer is gone if the capture allocated and freed it.
+		CUresult result = submit(handle, &executable->nodes[i]);
+		if (result != CUDA_ERROR_INVALID_VALUE || executable->nodes[i].kind != TRANSFER)
+			TRY(result);
+	}
 	return CUDA_SUCCESS;
 }
 
