@@ -51,7 +51,7 @@ func (n *Node) enforce(ctx context.Context, j *roster.Job) (share.Grant, error) 
 		return share.Grant{Mode: mode, Warning: earlier.Warning}, nil
 	}
 	grant, err := n.modes.Acquire(ctx, j, n.placement(j))
-	preload.MountInContainers(&grant)
+	preload.AddVariables(j, &grant)
 	return grant, err
 }
 

@@ -6,6 +6,7 @@ import (
 	"io"
 	"maps"
 	"os"
+	"path"
 	"slices"
 	"strings"
 	"time"
@@ -42,20 +43,45 @@ func envCommand() *cobra.Command {
 	}
 }
 
+// These list what a job's environment has from us, so that a job submitted from inside it can drop that.
+const (
+	setByUs       = "COTENANT_VARIABLES"
+	preloadedByUs = "COTENANT_PRELOAD"
+)
+
+// printExports does for a login what spank/task.c does for a task.
 func printExports(out io.Writer, grant share.Grant) {
-	env := map[string]string{"CUDA_VISIBLE_DEVICES": grant.Device}
+	env := map[string]string{}
 	for name, value := range grant.Defaults {
 		if _, own := os.LookupEnv(name); !own {
 			env[name] = value
 		}
 	}
 	maps.Copy(env, grant.Env)
-	if own := os.Getenv("LD_PRELOAD"); grant.Preload != "" && !strings.Contains(own, grant.Preload) {
-		env["LD_PRELOAD"] = strings.TrimPrefix(own+":"+grant.Preload, ":")
+	names := slices.AppendSeq(strings.Fields(os.Getenv(setByUs)), maps.Keys(env))
+	slices.Sort(names)
+	env[setByUs] = strings.Join(slices.Compact(names), " ")
+	env["CUDA_VISIBLE_DEVICES"] = grant.Device
+	if grant.Preload != "" {
+		env["LD_PRELOAD"], env[preloadedByUs] = arrangePreload(os.Getenv("LD_PRELOAD"), grant.Preload), grant.Preload
 	}
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		if env[name] != "" {
 			fmt.Fprintln(out, text.Export(name, env[name]))
 		}
 	}
+}
+
+// arrangePreload follows agent/interposer/preload.h: the library goes last, but ahead of any whose functions it wraps.
+func arrangePreload(list, library string) string {
+	entries := strings.FieldsFunc(list, func(r rune) bool { return r == ':' || r == ' ' })
+	entries = slices.DeleteFunc(entries, func(entry string) bool { return entry == library })
+	at := slices.IndexFunc(entries, func(entry string) bool {
+		name, _, isLibrary := strings.Cut(path.Base(entry), ".so")
+		return isLibrary && slices.Contains([]string{"libcuda", "libnvidia-ml", "libc", "libdl"}, name)
+	})
+	if at < 0 {
+		at = len(entries)
+	}
+	return strings.Join(slices.Insert(entries, at, library), ":")
 }

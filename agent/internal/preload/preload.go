@@ -78,7 +78,11 @@ func openPage(j *roster.Job, settings meter.Settings) (*meter.Page, error) {
 	settings.Hint = fmt.Sprintf("The job holds %d of the GPU's %d shares: ask for more with --gres=%s:N or --gpu-share.",
 		a.Count, a.CountPerGPU, a.GRES)
 	if a.MemoryLimit != nil && j.HoldsShare() {
-		settings.MemoryLimit = *a.MemoryLimit
+		settings.MemoryLimit, settings.GPUUUID, settings.MeasuresOnRequest = *a.MemoryLimit, a.GPUUUID, true
+	}
+	if j.SharesMemory() && j.Settings.Memory.Watchdog != config.WatchdogWarn {
+		// A share sets this much aside beyond its limit and its context. Any more would be a neighbour's.
+		settings.Overdraft = j.Card().Memory(0).Overhead()
 	}
 	page, err := meter.Open(j.Dir.Meter(), settings)
 	if errors.Is(err, os.ErrNotExist) {
