@@ -34,11 +34,17 @@ type Advice struct {
 }
 
 // Next advises from one run, or from the runs of one job on all its nodes.
-func Next(runs ...share.Run) Advice {
+func Next(runs ...share.Run) Advice { return next(runs, false) }
+
+// NextAfterSuccess is Next for a job that is known not to have failed. Frameworks often meet a refused
+// allocation by freeing their cache, and go on.
+func NextAfterSuccess(runs ...share.Run) Advice { return next(runs, true) }
+
+func next(runs []share.Run, survived bool) Advice {
 	if reason := obstacle(runs); reason != "" {
 		return Advice{Reasons: []string{reason}}
 	}
-	p := plan{evidence: gather(runs)}
+	p := plan{evidence: gather(runs), survived: survived}
 	if p.used == nil && p.memory == nil && !p.outOfMemory && !p.neighbourFault {
 		return Advice{Reasons: []string{"Too little of this job's GPU use was measured."}}
 	}
@@ -59,8 +65,9 @@ func Next(runs ...share.Run) Advice {
 type plan struct {
 	evidence
 	Advice
-	options []string
-	whole   bool // the next request is for whole GPUs
+	options  []string
+	whole    bool // the next request is for whole GPUs
+	survived bool // the job has not failed
 }
 
 func (p *plan) ask(format string, args ...any) {
@@ -110,15 +117,22 @@ func (p *plan) forMemory(have, steps int) int {
 	fitting := func(bytes float64) int {
 		return 1 + sort.Search(steps-1, func(i int) bool { return p.usable(i+1, have, steps) >= bytes })
 	}
+	met, wanted := "It ran out of GPU memory", "needed"
+	if p.survived {
+		met, wanted = "It did not fail, but wanted more GPU memory than its limit", "asked for"
+	}
 	switch {
+	case p.outOfMemory && p.survived && (have == steps || p.refused > p.usable(steps, have, steps)):
+		p.because("%s, and more than this GPU has.", met)
+		return steps
 	case p.outOfMemory && (have == steps || p.refused > p.usable(steps, have, steps)):
 		p.because("It ran out of GPU memory, and all of this GPU would not be enough: it needs a larger one, or less data at once.")
 		return steps
 	case p.outOfMemory && p.refused > 0:
-		p.because("It ran out of GPU memory: it needed at least %s.", share.FormatSize(uint64(p.refused)))
+		p.because("%s: it %s at least %s.", met, wanted, share.FormatSize(uint64(p.refused)))
 		return max(have+1, fitting(p.refused*demandMargin))
 	case p.outOfMemory:
-		p.because("It ran out of GPU memory, by an unknown amount: try twice the share.")
+		p.because("%s, by an unknown amount: try twice the share.", met)
 		return min(2*have, steps)
 	case p.memory == nil || p.held.GPUMemory == 0:
 		p.because("Its GPU memory is unknown, so the share is not made smaller.")

@@ -46,7 +46,7 @@ func usedLine(run share.Run) string {
 		}
 	}
 	if e.outOfMemory {
-		memory += " (ran out)"
+		memory += " (it wanted more)"
 	}
 	if e.cores != nil {
 		cpus = fmt.Sprintf("%.1f of %d CPUs", *e.cores, e.held.CPUs)

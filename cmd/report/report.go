@@ -66,7 +66,11 @@ var noteTexts = map[share.NoteKind]string{
 // New reports on the last of a job's runs.
 func New(runs []fleet.Job) Report {
 	job := runs[len(runs)-1]
-	next := advice.Next(job.Runs...)
+	advise := advice.Next
+	if job.State == "COMPLETED" || job.State == fleet.Running {
+		advise = advice.NextAfterSuccess
+	}
+	next := advise(job.Runs...)
 	report := Report{
 		Row: NewRow(job), Allocations: job.Allocations(), Usage: job.Usage(), Nodes: []NodeUsage{}, Notes: []Note{}, EarlierRuns: []Row{},
 		Advice: Advice{Line: fleet.Text(next.Line), Changed: next.Changed, Reasons: next.Reasons},
