@@ -109,7 +109,7 @@ func (e *Enforcer) Acquire(ctx context.Context, j *roster.Job, grant *share.Gran
 	maps.Copy(grant.Env, env)
 	j.Update(func(run *share.Run) { run.Allocations[0].ThreadPercent = new(m.limits.ThreadPercent) })
 	// Without the interposer, MPS still limits each of the job's processes.
-	_, _ = preload.Attach(j, grant, meter.Settings{TerminateOnSignal: true})
+	_, _ = preload.Attach(j, grant, meter.Settings{TerminateOnSignal: true, ThreadCap: j.Allocation().ComputeLimit})
 	e.enrol(m)
 	return nil
 }
