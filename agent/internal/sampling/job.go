@@ -18,7 +18,8 @@ const stallAfter = 3 * time.Second
 
 // jobMeter is what sampling remembers of a job.
 type jobMeter struct {
-	job *roster.Job
+	job   *roster.Job
+	gauge *gauge // is nil unless the interposer keeps a memory limit for the job
 
 	mu       sync.Mutex // comes after the job's lock, and is never held across a call to the driver
 	sampled  time.Time
@@ -30,7 +31,7 @@ type jobMeter struct {
 }
 
 func newJobMeter(j *roster.Job) *jobMeter {
-	m := &jobMeter{job: j, sampled: time.Now(), bySource: map[string]float64{}}
+	m := &jobMeter{job: j, gauge: newGauge(j), sampled: time.Now(), bySource: map[string]float64{}}
 	m.host.Read(new(monitor.Census), j.Dir.Steps(), m.sampled)
 	if page := j.Page(); page != nil {
 		reading, _ := page.Read() // A damaged page starts from nothing.
@@ -110,7 +111,7 @@ func (m *jobMeter) advance(now time.Time) *watch.Observation {
 	}
 	o.Claim.Metered = new(min(max((reading.Busy-m.busy).Seconds()/seconds, 0), 1))
 	o.Claim.MeteredProcesses = reading.Processes
-	o.MeteredMemory = reading.MemoryUsed
+	o.Meter, o.MeteredMemory = &reading, reading.MemoryUsed
 	o.Kernels = kernelsOf(&reading, now.Sub(j.Start))
 	if mode == share.Timeslice { // Only that scheduler can tell waiting from running.
 		o.Kernels.WaitedSeconds = new(reading.Waited.Seconds())

@@ -1,16 +1,19 @@
 // Package sampling reads the cards, the host and the meter pages at each interval, divides the use
 // among the jobs and adds it to their records. It waits for no watcher and no database, and only for
-// a moment for a card whose driver is slow.
+// a moment for a card whose driver is slow. It also tells each job's interposer how much memory the
+// driver holds for the job.
 package sampling
 
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"cotenant/agent/internal/loop"
 	"cotenant/agent/internal/roster"
 	"cotenant/agent/internal/watch"
+	"cotenant/agent/meter"
 	"cotenant/agent/monitor"
 	"cotenant/agent/proc"
 )
@@ -28,6 +31,8 @@ type Sampler struct {
 
 	cards map[*roster.Card]*cardMeter // Only Run's goroutine uses these.
 	jobs  sync.Map                    // from *roster.Job to *jobMeter
+
+	requests atomic.Pointer[meter.Bell] // rings when a process asks to be measured; nil unless Run runs
 }
 
 // New samples nothing before Run. deliver is given each round that saw a job, and must not block.
@@ -40,7 +45,11 @@ func New(node *roster.Roster, controller Controller, deliver func(context.Contex
 }
 
 // Follow sets the point from which a job's first sample counts. It is sampled while its stage is Running.
-func (s *Sampler) Follow(j *roster.Job) { s.jobs.Store(j, newJobMeter(j)) }
+func (s *Sampler) Follow(j *roster.Job) {
+	m := newJobMeter(j)
+	s.jobs.Store(j, m)
+	s.listenTo(m.gauge)
+}
 
 // CatchUp takes in what the interposer has counted from the last sample until the given time, so
 // that the end of a job, or all of a short one, is not lost.
@@ -63,6 +72,7 @@ func (s *Sampler) meterOf(j *roster.Job) *jobMeter {
 func (s *Sampler) Run(ctx context.Context) {
 	var stats proc.Reader
 	defer stats.Close()
+	defer s.hearRequests()()
 	for ctx.Err() == nil {
 		began := time.Now()
 		if round := s.takeRound(ctx, &monitor.Census{Stats: &stats}); len(round) > 0 {
@@ -94,6 +104,9 @@ func (s *Sampler) takeRound(ctx context.Context, census *monitor.Census) []*watc
 	for _, o := range round {
 		if m := s.meterOf(o.Job); m != nil {
 			m.record(o)
+			if m.gauge != nil && m.gauge.isDue(o) {
+				s.measure(m.gauge)
+			}
 		}
 		o.Job.SetLatest(&o.Sample)
 	}

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"cotenant/agent/internal/roster"
+	"cotenant/agent/meter"
 	"cotenant/agent/monitor"
 	"cotenant/agent/share"
 )
@@ -22,7 +23,8 @@ type Observation struct {
 
 	// Kernels is nil, and MeteredMemory unknown, unless a process of the job has used the interposer.
 	Kernels       *share.Kernels
-	MeteredMemory uint64 // the bytes that count towards the job's limit
+	MeteredMemory uint64         // the bytes that count towards the job's limit
+	Meter         *meter.Reading // is nil when Kernels is
 }
 
 // Watcher is one thing that is watched for in every job.

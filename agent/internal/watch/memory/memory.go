@@ -16,8 +16,14 @@ import (
 	"cotenant/agent/share"
 )
 
-// leastTolerance applies where context_reserve is smaller.
-const leastTolerance = 256 * share.MiB
+const (
+	// leastTolerance applies where context_reserve is smaller.
+	leastTolerance = 256 * share.MiB
+	// timeToCharge lets the interposer be told of memory that the driver has just taken by itself.
+	timeToCharge = time.Second
+	// lastResort is how much longer a job may keep such memory. Its allocations and launches fail meanwhile.
+	lastResort = 5 * time.Minute
+)
 
 // ceilingOf is the most that the driver may count for a job: its limit, its context, and as much
 // again, since a job that keeps to its limit has no say in the size of its context.
@@ -36,7 +42,7 @@ type watched struct {
 	job            *roster.Job
 	limit, ceiling uint64
 
-	overSince     time.Time   // when it went past its ceiling; zero while it is under
+	over, escaped spell       // past its ceiling; and so even without what the interposer has charged
 	limitedCgroup fs.FileInfo // the cgroup that the driver was last asked to limit
 }
 
@@ -54,20 +60,11 @@ func (w Watcher) Watch(j *roster.Job) watch.Observer {
 
 func (w *watched) observe(ctx context.Context, o *watch.Observation) {
 	w.limitCgroup(o.Claim.V2Cgroup)
-	use := o.Uses[0]
-	if use.Memory == nil || *use.Memory <= float64(w.ceiling) {
-		w.overSince = time.Time{}
-		return
-	}
-	if w.overSince.IsZero() {
-		w.overSince = o.Sample.Time
-	}
 	// What is done to an offender follows a reload, so that an admin can call the watchdog off at once.
-	cfg := w.Node.Settings().Memory
-	if o.Sample.Time.Sub(w.overSince) < cfg.WatchdogGrace {
+	use, cfg := o.Uses[0], w.Node.Settings().Memory
+	if !w.mustAct(o, cfg) {
 		return
 	}
-	w.overSince = time.Time{}
 	if cfg.Watchdog == config.WatchdogWarn {
 		w.job.Note(share.NoteWatchdog, "the job held more GPU memory than its limit of %s, which can fail its neighbours. "+
 			"Ask for a larger share.", share.FormatSize(w.limit))
@@ -77,6 +74,38 @@ func (w *watched) observe(ctx context.Context, o *watch.Observation) {
 	w.job.Note(share.NoteWatchdog, "the job held %s of GPU memory, past its limit of %s, so process %d was killed. "+
 		"Ask for a larger share.", share.FormatSize(uint64(*use.Memory)), share.FormatSize(w.limit), pid)
 	w.Node.Tasks.Go(func() { w.kill(ctx, pid) })
+}
+
+// mustAct leaves a job to its interposer for as long as that knows of the memory, and so refuses the job more.
+func (w *watched) mustAct(o *watch.Observation, cfg config.Memory) bool {
+	var held, charged uint64
+	if bytes := o.Uses[0].Memory; bytes != nil {
+		held = uint64(*bytes)
+	}
+	grace := cfg.WatchdogGrace
+	if page := o.Meter; page != nil && page.Processes > 0 && cfg.Watchdog != config.WatchdogWarn {
+		charged = min(page.MemoryExcess, page.MemoryUsed-min(page.MemoryUsed, w.limit), held)
+		grace = max(grace, timeToCharge)
+	}
+	escaped := w.escaped.lasts(held-charged > w.ceiling, o.Sample.Time, grace)
+	overdue := w.over.lasts(held > w.ceiling, o.Sample.Time, grace+lastResort)
+	if escaped || overdue {
+		w.over, w.escaped = spell{}, spell{}
+	}
+	return escaped || overdue
+}
+
+// spell is an unbroken time for which something has been so.
+type spell struct{ since time.Time }
+
+// lasts takes in whether it is so now, and tells whether it has been for this long.
+func (s *spell) lasts(isSo bool, now time.Time, length time.Duration) bool {
+	if !isSo {
+		s.since = time.Time{}
+	} else if s.since.IsZero() {
+		s.since = now
+	}
+	return isSo && now.Sub(s.since) >= length
 }
 
 // limitCgroup has the driver keep the ceiling too, where it can. Between two steps of an allocation,

@@ -1,0 +1,32 @@
+package e2e
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"cotenant/sandbox/cluster"
+)
+
+func (r *rig) reportText(job string) string {
+	return strings.Join(strings.Fields(r.sh("cotenant report %s", job)), " ")
+}
+
+func TestVariablesGiveTheShareAndStayInTheJob(t *testing.T) {
+	r := start(t)
+	const show = "echo [$COTENANT_MODE $COTENANT_SHARE $COTENANT_COMPUTE_LIMIT $COTENANT_MEMORY_LIMIT_BYTES $ASAN_OPTIONS]"
+	job := r.submit("--gres=shard:2 --gpu-limit=60%", show+"\nsbatch --wait -o inner --wrap '"+show+"'")
+	output := r.finish(job, "COMPLETED")
+	r.want(output, fmt.Sprintf("[timeslice 0.25 0.6 %d verify_asan_link_order=0]", *r.report(job).Allocations[0].MemoryLimit))
+	r.want(r.read("inner"), "[ ]")
+	r.want(r.sh("ASAN_OPTIONS=own srun --gres=shard:1 printenv ASAN_OPTIONS"), "own")
+}
+
+func TestAJobWithLargeContextsMeetsItsLimitAndCarriesOn(t *testing.T) {
+	r := start(t, func(o *cluster.Options) { o.Emulate = []string{"context=1200M"} })
+	job := r.submit("--gres=shard:1 -n3", "srun gpuload idle=2s fill=256M idle=4s busy=10ms")
+	r.wantNot(r.finish(job, "COMPLETED"), "was killed")
+	report := r.reportText(job)
+	r.want(report, "An allocation was refused", "It did not fail")
+	r.wantNot(report, "ran out")
+}
