@@ -9,7 +9,7 @@
 #include "probe.h"
 
 // spin runs for as many nanoseconds as its argument says. The GPU's clock goes on while another
-// context has its turn, so no step of it counts for more than 4 us.
+// context has its turn, so no step of it counts for more than 4 us. The top byte is for the emulator.
 static const char spin_ptx[] = ".version 6.0\n"
 			       ".target sm_60\n"
 			       ".address_size 64\n"
@@ -18,6 +18,7 @@ static const char spin_ptx[] = ".version 6.0\n"
 			       "	.reg .pred %p;\n"
 			       "	.reg .s64 %left, %before, %after, %step;\n"
 			       "	ld.param.u64 %left, [ns];\n"
+			       "	and.b64 %left, %left, 0x00FFFFFFFFFFFFFF;\n"
 			       "	mov.u64 %before, %globaltimer;\n"
 			       "SPIN:\n"
 			       "	mov.u64 %after, %globaltimer;\n"

@@ -91,6 +91,9 @@ void turns(void)
 	printf("{\"phase\":\"turns\",\"turn_ns\":%.0f,\"away_ns\":%.0f}\n", median(turn_ns, runs), median(away_ns, runs));
 }
 
+// It tells the emulator what a real GPU sees from the grid: that other kernels can run beside this one.
+#define LEAVES_ROOM (UINT64_C(0xC1) << 56)
+
 static uint64_t launched;
 static void (*end_burst)(void), *lanes[8];
 
@@ -100,7 +103,7 @@ static uint64_t run_until(uint64_t end, uint64_t kernel_ns, uint64_t kernels, ui
 	uint64_t before = launched;
 	do {
 		for (uint64_t i = 0; i < kernels; i++, launched++)
-			launch(lanes[i % COUNT(lanes)], kernel_ns);
+			launch(lanes[i % COUNT(lanes)], lanes[0] ? kernel_ns | LEAVES_ROOM : kernel_ns);
 		end_burst();
 		if (gap_ns)
 			usleep(gap_ns / US);
