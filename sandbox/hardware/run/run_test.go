@@ -151,7 +151,9 @@ func inBareRoot(t *testing.T, folders []string, flags ...string) (selftest.Repor
 	if os.Getenv("COTENANT_BARE_ROOT") == "" {
 		t.Skip("make test-hardware-bundle runs this")
 	}
-	machine, out := withSMI(t, emutest.New(t, emu.Spec{Model: "h100-80gb", Driver: "580"})), t.TempDir()
+	// With the default switch, which costs a tenth of the GPU, a quarter's speed is at the edge of what the checks allow.
+	spec := emu.Spec{Model: "h100-80gb", Driver: "580", Settings: emu.Settings{SwitchCost: 25 * time.Microsecond}}
+	machine, out := withSMI(t, emutest.New(t, spec)), t.TempDir()
 	command := exec.Command("../bare-root", append([]string{machine.Dir(), out}, flags...)...)
 	command.Stdout, command.Stderr = os.Stdout, os.Stderr
 	command.Env = append(os.Environ(), "BARE_ROOT_FOLDERS="+strings.Join(folders, " "))
