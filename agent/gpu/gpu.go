@@ -43,6 +43,7 @@ type Device struct {
 	ReservedBytes uint64 // kept by the driver; no process can allocate it
 	NearCPUs      cpuset.CPUSet
 	LimitWatts    int // 0 if unknown
+	ComputeMajor  int // the major number of its compute capability; 0 if unknown
 	// NoProcesses says why the driver must not be asked for its processes, whose memory is then unknown.
 	NoProcesses error
 
@@ -122,6 +123,9 @@ func (d *Driver) describe(index int, limits deadlines) (*Device, error) {
 	device.MIG = device.readMIGMode()
 	if milliwatts, ret := device.handle.GetEnforcedPowerLimit(); ret == nvml.SUCCESS {
 		device.LimitWatts = int(milliwatts / 1000)
+	}
+	if major, _, ret := device.handle.GetCudaComputeCapability(); ret == nvml.SUCCESS {
+		device.ComputeMajor = major
 	}
 	device.NearCPUs = device.readAffinity()
 	return device, device.readCapacity()

@@ -259,3 +259,15 @@ func TestAMachineWhoseCoresAreUnknown(t *testing.T) {
 		t.Errorf("%+v", grant)
 	}
 }
+
+func TestTheDefaultContextReserveSuitsTheCard(t *testing.T) {
+	for model, want := range map[string]uint64{"a100-80gb": 512 * share.MiB, "h100-80gb": 768 * share.MiB} {
+		t.Run(model, func(t *testing.T) {
+			r := newRig(t, emu.Spec{Model: model})
+			j := r.roster.Job(r.submit(noOptions, shards(plainCard, 2)))
+			if got := *j.Allocation().MemoryLimit; got != j.Card().Memory(want).Limit(2, 8) {
+				t.Errorf("the limit is %s", share.FormatSize(got))
+			}
+		})
+	}
+}

@@ -48,7 +48,7 @@ func (r *Roster) Reload(cfg config.Config) { r.settings.Store(&cfg) }
 
 // SettingsFor gives the present settings for one card.
 func (r *Roster) SettingsFor(c *Card) config.Config {
-	return r.Settings().ForGPU(c.UUID, c.GRES.File, c.GRES.Type)
+	return r.Settings().ForCapability(c.ComputeMajor).ForGPU(c.UUID, c.GRES.File, c.GRES.Type)
 }
 
 // MemoryOf says how a card's memory is divided among the jobs that start now.
