@@ -75,6 +75,9 @@ func (s Spec) config() (*config, error) {
 		MemoryMiB: model.memoryMiB, ReservedMiB: model.reservedMiB, SMs: model.sms, Capability: model.capability,
 		IdleWatts: model.idleWatts, LimitWatts: model.limitWatts, PCIID: model.pciDevice<<16 | nvidiaVendor,
 	}
+	if hopper := model.capability >= 90; hopper && s.Settings.ContextBytes == 0 {
+		s.Settings.ContextBytes = HopperContextBytes
+	}
 	var err error
 	if c.Settings, err = s.Settings.resolve(); err != nil {
 		return nil, err

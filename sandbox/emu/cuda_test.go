@@ -74,7 +74,7 @@ func TestNVIDIAsPythonClients(t *testing.T) {
 	if err != nil || json.Unmarshal(output, &got) != nil {
 		t.Fatalf("%v: %s", err, output)
 	}
-	equal(t, got, seen{"NVIDIA H100 80GB HBM3", r.GPUs()[0].UUID, "00000000:07:00.0", "CUDA_ERROR_OUT_OF_MEMORY", 1024 + contextBytes/mib, 1024 + contextBytes/mib})
+	equal(t, got, seen{"NVIDIA H100 80GB HBM3", r.GPUs()[0].UUID, "00000000:07:00.0", "CUDA_ERROR_OUT_OF_MEMORY", 1024 + 748, 1024 + 748})
 	equal(t, must(r.Usage())[0].Work, 3*time.Millisecond)
 }
 

@@ -17,6 +17,7 @@ import (
 const (
 	DefaultSwitchCost   = 220 * time.Microsecond
 	DefaultContextBytes = 500 << 20
+	HopperContextBytes  = 748 << 20 // the default for the H100 and later models
 )
 
 // Toggle is a setting that is on or off. Its zero value stands for the default.
