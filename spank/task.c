@@ -15,6 +15,9 @@
 /* The variables that a grant set, so that a job submitted from inside this one can drop them. */
 #define SET_BY_US "COTENANT_VARIABLES"
 #define PRELOADED_BY_US "COTENANT_PRELOAD"
+/* With a name after it, the value that we gave to a variable which is the user's to change. */
+#define DEFAULT_OF "COTENANT_DEFAULT_"
+#define NAMES_MAX 1024
 
 const char *record_find(const char *records, enum record_kind kind)
 {
@@ -50,6 +53,17 @@ static void drop_preload(spank_t spank, const char *library)
 		spank_unsetenv(spank, "LD_PRELOAD");
 }
 
+static void drop_unless_changed(spank_t spank, const char *name)
+{
+	char record[sizeof DEFAULT_OF + NAMES_MAX], given[VALUE_MAX], now[VALUE_MAX];
+
+	snprintf(record, sizeof record, DEFAULT_OF "%.*s", NAMES_MAX, name);
+	if (spank_getenv(spank, record, given, sizeof given) != ESPANK_SUCCESS ||
+	    (spank_getenv(spank, name, now, sizeof now) == ESPANK_SUCCESS && strcmp(now, given) == 0))
+		spank_unsetenv(spank, name);
+	spank_unsetenv(spank, record);
+}
+
 /* Slurm hands the submitter's environment on, with the limits of the job or node that it came from. */
 void task_forget_parent_job(spank_t spank)
 {
@@ -58,7 +72,7 @@ void task_forget_parent_job(spank_t spank)
 	if (spank_getenv(spank, SET_BY_US, value, sizeof value) != ESPANK_SUCCESS)
 		return;
 	for (char *name = strtok_r(value, " ", &rest); name; name = strtok_r(NULL, " ", &rest))
-		spank_unsetenv(spank, name);
+		drop_unless_changed(spank, name);
 	spank_unsetenv(spank, SET_BY_US);
 	if (spank_getenv(spank, PRELOADED_BY_US, value, sizeof value) == ESPANK_SUCCESS)
 		drop_preload(spank, value);
@@ -72,12 +86,12 @@ static bool set(spank_t spank, const char *name, const char *value)
 
 static bool set_variables(spank_t spank, const char *grant)
 {
-	char names[1024] = "";
+	char names[NAMES_MAX] = "";
 
 	for (const char *record = grant; *record; record += strlen(record) + 1) {
 		const char *entry = record + 1;
 		size_t used = strlen(names), length = strcspn(entry, "=");
-		char own[2];
+		char own[2], default_name[sizeof DEFAULT_OF + NAMES_MAX];
 
 		if (*record != RECORD_ENV && *record != RECORD_DEFAULT)
 			continue;
@@ -88,7 +102,9 @@ static bool set_variables(spank_t spank, const char *grant)
 			memset(names + used, 0, length);
 			continue;
 		}
-		if (!set(spank, names + used, entry + length + 1))
+		snprintf(default_name, sizeof default_name, DEFAULT_OF "%s", names + used);
+		if (!set(spank, names + used, entry + length + 1) ||
+		    (*record == RECORD_DEFAULT && !set(spank, default_name, entry + length + 1)))
 			return false;
 		strcat(names, " ");
 	}

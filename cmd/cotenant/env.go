@@ -47,6 +47,7 @@ func envCommand() *cobra.Command {
 const (
 	setByUs       = "COTENANT_VARIABLES"
 	preloadedByUs = "COTENANT_PRELOAD"
+	defaultOf     = "COTENANT_DEFAULT_" // with a name after it, what we gave to a variable that the user may change
 )
 
 // printExports does for a login what spank/task.c does for a task.
@@ -60,6 +61,9 @@ func printExports(out io.Writer, grant share.Grant) {
 	maps.Copy(env, grant.Env)
 	names := slices.AppendSeq(strings.Fields(os.Getenv(setByUs)), maps.Keys(env))
 	slices.Sort(names)
+	for name := range grant.Defaults {
+		env[defaultOf+name] = env[name]
+	}
 	env[setByUs] = strings.Join(slices.Compact(names), " ")
 	env["CUDA_VISIBLE_DEVICES"] = grant.Device
 	if grant.Preload != "" {

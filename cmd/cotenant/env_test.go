@@ -16,7 +16,8 @@ func TestEnvGivesALoginWhatATaskGets(t *testing.T) {
 	printExports(&out, share.Grant{
 		Device: "GPU-1", Preload: "ours.so", Env: map[string]string{"LIMIT": "5"}, Defaults: map[string]string{"KEPT": "ours", "MOUNT": "/run"},
 	})
-	const want = `export COTENANT_PRELOAD='ours.so'
+	const want = `export COTENANT_DEFAULT_MOUNT='/run'
+export COTENANT_PRELOAD='ours.so'
 export COTENANT_VARIABLES='EARLIER LIMIT MOUNT'
 export CUDA_VISIBLE_DEVICES='GPU-1'
 export LD_PRELOAD='own.so:ours.so'

@@ -22,6 +22,16 @@ func TestVariablesGiveTheShareAndStayInTheJob(t *testing.T) {
 	r.want(r.sh("ASAN_OPTIONS=own srun --gres=shard:1 printenv ASAN_OPTIONS"), "own")
 }
 
+func TestADefaultThatAScriptChangedReachesItsStepsAndJobs(t *testing.T) {
+	r := start(t)
+	const show = "printenv ASAN_OPTIONS APPTAINER_MOUNT"
+	job := r.submit("--gres=shard:2", "export ASAN_OPTIONS=$ASAN_OPTIONS:own=1 APPTAINER_MOUNT=mine\n"+
+		"srun "+show+"\nsbatch --wait -o inner --wrap '"+show+"; env | grep ^COTENANT_DEFAULT || echo clean'")
+	const want = "verify_asan_link_order=0:own=1\nmine"
+	r.want(r.finish(job, "COMPLETED"), want)
+	r.want(r.read("inner"), want+"\nclean")
+}
+
 func TestAJobWithLargeContextsMeetsItsLimitAndCarriesOn(t *testing.T) {
 	r := start(t, func(o *cluster.Options) { o.Emulate = []string{"context=1200M"} })
 	job := r.submit("--gres=shard:1 -n3", "srun gpuload idle=2s fill=256M idle=4s busy=10ms")
