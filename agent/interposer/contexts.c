@@ -1,7 +1,7 @@
 // The wrappers for the life of contexts, whose end takes streams and memory with it.
 #include "interposer.h"
 
-enum { DEVICES = 64 };
+enum { DEVICES = 64, NOT_PRIMARY = -1 };
 
 static CUcontext _Atomic primary[DEVICES]; // those that are charged for
 static atomic_int retained[DEVICES];
@@ -37,13 +37,31 @@ static bool before_creation(void)
 	return false;
 }
 
+EXPORT CUresult cuCtxDestroy_v2(CUcontext context);
+EXPORT CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device);
+
 // Only the driver knows a context's size, and the program may fill its share straight away.
-static CUresult after_creation(CUresult result)
+static bool new_context_fits(void)
 {
-	if (page && result == CUDA_SUCCESS)
-		await_measurement();
-	else if (page)
+	await_measurement();
+	return !page->overdraft || ledger_is_within(page->overdraft) || ledger_refuse(ledger_job_total(page));
+}
+
+// after_creation undoes a context that has taken the neighbours' memory. primary_of is NOT_PRIMARY, or its device.
+static CUresult after_creation(CUresult result, CUcontext *context, CUdevice primary_of)
+{
+	if (page && result != CUDA_SUCCESS) {
 		ledger_close_context();
+	} else if (page && !new_context_fits()) {
+		if (primary_of == NOT_PRIMARY)
+			REAL(cuCtxDestroy_v2)(*context);
+		else
+			REAL(cuDevicePrimaryCtxRelease_v2)(primary_of);
+		*context = NULL;
+		ledger_close_context();
+		await_measurement();
+		result = CUDA_ERROR_OUT_OF_MEMORY;
+	}
 	pthread_mutex_unlock(&contexts_lock);
 	return switched(result);
 }
@@ -51,7 +69,9 @@ static CUresult after_creation(CUresult result)
 #define CREATE(name, parameters, arguments)                                                                            \
 	EXPORT CUresult name parameters                                                                                \
 	{                                                                                                              \
-		return before_creation() ? after_creation(REAL(name) arguments) : CUDA_ERROR_OUT_OF_MEMORY;            \
+		if (!before_creation())                                                                                \
+			return CUDA_ERROR_OUT_OF_MEMORY;                                                               \
+		return after_creation(REAL(name) arguments, context, NOT_PRIMARY);                                     \
 	}
 
 CREATE(cuCtxCreate_v2, (CUcontext * context, unsigned flags, CUdevice device), (context, flags, device))
@@ -70,7 +90,7 @@ EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 	if (primary[device])
 		result = REAL(cuDevicePrimaryCtxRetain)(context, device);
 	else if (before_creation())
-		result = after_creation(REAL(cuDevicePrimaryCtxRetain)(context, device));
+		result = after_creation(REAL(cuDevicePrimaryCtxRetain)(context, device), context, device);
 	if (result == CUDA_SUCCESS && page) {
 		primary[device] = *context;
 		retained[device]++;

@@ -141,7 +141,7 @@ func TestJobsOfEverySizeFillACardWithLargeContexts(t *testing.T) {
 }
 
 func TestAJobThatTheDriverTookPastItsLimitIsRefusedLaunchesAndNotKilled(t *testing.T) {
-	r := newRig(t, emu.Spec{Model: "a30", Settings: emu.Settings{ContextBytes: 4 * share.GiB}})
+	r := newRig(t, emu.Spec{Model: "a30", Settings: emu.Settings{ModuleBytes: 4 * share.GiB}})
 	r.run()
 	id := r.submit(noOptions, shards(plainCard, 1))
 	r.task(id, "", "info", "")

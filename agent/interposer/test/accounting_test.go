@@ -35,7 +35,7 @@ func (j *job) onCard() map[int]uint64 {
 // answerRequests measures the job whenever it asks, as the agent does.
 func (j *job) answerRequests() {
 	j.t.Helper()
-	j.onCard() // builds its program
+	j.onCard()                                                             // builds its program
 	bell, err := meter.NewBell(0, func() { _ = j.page.Measure(j.onCard) }) // the page closes with the test
 	if err == nil {
 		j.t.Cleanup(bell.Close)
@@ -124,6 +124,27 @@ func TestContextsCountAtTheirRealSize(t *testing.T) {
 	}
 	clients[1].kill()
 	clients[2].ok(alloc(context))
+}
+
+func TestAContextThatProvesTooLargeIsUndone(t *testing.T) {
+	const limit, reserve, context = 4 * gib, 512 * mib, 2 * gib
+	for _, line := range []string{"cuDevicePrimaryCtxRetain &7 0", "cuCtxCreate_v2 &7 0 0", "cuCtxCreate_v3 &7 0 0 0 0", "cuCtxCreate_v4 &7 0 0 0"} {
+		j := newJobOn(t, emu.Settings{ContextBytes: context}, meter.Settings{MemoryLimit: limit, ContextBytes: reserve, Overdraft: 256 * mib, MeasuresOnRequest: true})
+		j.answerRequests()
+		first, second := j.process(), j.client()
+		first.ok(alloc(2 * gib)) // This leaves room for a reserve, but not for a context.
+		second.ok("cuInit 0")
+		second.want(outOfMemory, line)
+		first.want(outOfMemory, "cuCtxCreate_v2 &7 0 0")
+		held := j.onCard()
+		if held[first.command.Process.Pid] != context+2*gib || held[second.command.Process.Pid] != 0 || !strings.Contains(second.said(), "limit is 4 GiB") {
+			t.Errorf("%s: the card holds %v, and it said %q", line, held, second.said())
+		}
+		j.wantUsed(limit - reserve)
+		first.setKernel(1)
+		first.ok(launch("0"), "cuCtxSynchronize", "cuMemFree_v2 $0")
+		second.ok(line)
+	}
 }
 
 func TestAJobThatTheDriverTookFarPastItsLimitCannotLaunch(t *testing.T) {
