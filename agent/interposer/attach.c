@@ -130,17 +130,24 @@ static const char *map_page(void)
 	return NULL;
 }
 
+// A program may clear its environment before it first uses the GPU.
+__attribute__((constructor)) static void note_path(void)
+{
+	const char *variable = getenv("COTENANT_METER");
+	if (variable)
+		snprintf(path, sizeof path, "%s", variable);
+}
+
 static void find_page(void)
 {
 	// This is what pthread_atfork calls, but weak, since musl lacks it.
 	extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
 	static bool watching_forks;
-	const char *variable = getenv("COTENANT_METER");
-	if (!variable || !*variable)
+	note_path();
+	if (!*path)
 		return;
 	if (!watching_forks && __register_atfork)
 		watching_forks = !__register_atfork(NULL, NULL, after_fork, NULL);
-	snprintf(path, sizeof path, "%s", variable);
 	const char *problem = map_page();
 	if (problem)
 		say("GPU limits are not in force in process %d: cannot use %s: %s", getpid(), path, problem);

@@ -1,8 +1,11 @@
 // Job scripts often set LD_PRELOAD for an allocator or a profiler, and so drop the interposer by accident.
 // These wrappers put it back. They leave an empty or unset LD_PRELOAD alone, since that is done on purpose.
-// They can run after vfork, so they take no lock and allocate only on the stack.
+// All but system and popen can run after vfork, so they take no lock and allocate only on the stack.
 #include <dlfcn.h>
 #include <spawn.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "interposer.h"
@@ -13,13 +16,16 @@
 // A thread's stack may be small, so a larger environment is passed on as it is.
 enum { LONGEST_LIST = 8192, MOST_VARIABLES = 4096 };
 
+enum way { BY_PATH, BY_SEARCH, BY_DESCRIPTOR, SPAWN_BY_PATH, SPAWN_BY_SEARCH, BY_SHELL, BY_PIPE, WAYS };
+
 struct program {
-	enum { BY_PATH, BY_SEARCH, SPAWN_BY_PATH, SPAWN_BY_SEARCH, WAYS } way;
+	enum way way;
 	const char *file;
 	char *const *arguments;
 	pid_t *pid;
 	const posix_spawn_file_actions_t *actions;
 	const posix_spawnattr_t *attributes;
+	int descriptor;
 };
 
 static void *_Atomic starters[WAYS];
@@ -27,16 +33,23 @@ static void *_Atomic starters[WAYS];
 // A constructor, because dlsym is not safe between fork and exec.
 __attribute__((constructor)) static void find_starters(void)
 {
-	static const char *const names[WAYS] = {"execve", "execvpe", "posix_spawn", "posix_spawnp"};
+	static const char *const names[WAYS] = {"execve", "execvpe", "fexecve", "posix_spawn", "posix_spawnp", "system", "popen"};
 	for (int way = 0; way < WAYS && real_dlsym(); way++)
 		starters[way] = real_dlsym()(RTLD_NEXT, names[way]);
 }
 
+static void *starter_for(enum way way)
+{
+	if (!starters[way]) // another library's constructor runs ahead of ours
+		find_starters();
+	return starters[way];
+}
+
 static int start(const struct program *program, char *const *environment)
 {
-	if (!starters[program->way]) // another library's constructor runs ahead of ours
-		find_starters();
-	void *starter = starters[program->way];
+	void *starter = starter_for(program->way);
+	if (program->way == BY_DESCRIPTOR)
+		return ((__typeof__(&fexecve))starter)(program->descriptor, program->arguments, environment);
 	if (program->way == BY_PATH || program->way == BY_SEARCH)
 		return ((__typeof__(&execve))starter)(program->file, program->arguments, environment);
 	return ((__typeof__(&posix_spawn))starter)(program->pid, program->file, program->actions, program->attributes,
@@ -51,21 +64,28 @@ static const char *value_of(char *const *environment, const char *name)
 	return "";
 }
 
-static int start_with_interposer(const struct program *program, char *const *environment)
+// library_to_place gives the interposer's path if the environment's list may need it put in its place, or NULL.
+static const char *library_to_place(char *const *environment)
 {
 	const char *list = value_of(environment, PRELOAD), *library = value_of(environment, "COTENANT_PRELOAD=");
-	size_t length = strlen(list) + strlen(library), count = 0;
 	if (!*list || !*library || !strcmp(list, library) || !*value_of(environment, "COTENANT_METER=") ||
-	    length > LONGEST_LIST)
-		return start(program, environment);
-	while (environment[count])
-		count++;
+	    strlen(list) + strlen(library) > LONGEST_LIST)
+		return NULL;
 	// A container may have the library in another place, or not at all.
 	bool listed_elsewhere = !strstr(list, library) && strstr(list, basename(library));
-	if (count > MOST_VARIABLES || listed_elsewhere || access(library, R_OK))
+	return listed_elsewhere || access(library, R_OK) ? NULL : library;
+}
+
+static int start_with_interposer(const struct program *program, char *const *environment)
+{
+	const char *list = value_of(environment, PRELOAD), *library = library_to_place(environment);
+	size_t count = 0;
+	while (library && environment[count])
+		count++;
+	if (!library || count > MOST_VARIABLES)
 		return start(program, environment);
 
-	char variable[sizeof PRELOAD + length + 2], *mended[count + 1];
+	char variable[sizeof PRELOAD + strlen(list) + strlen(library) + 2], *mended[count + 1];
 	preload_arrange(stpcpy(variable, PRELOAD), list, library);
 	for (size_t i = 0; i <= count; i++)
 		mended[i] = environment[i] == list - strlen(PRELOAD) ? variable : environment[i];
@@ -85,17 +105,80 @@ EXPORT int own_execvpe(const char *file, char *const *arguments, char *const *en
 EXPORT int own_execv(const char *file, char *const *arguments) { return own_execve(file, arguments, environ); }
 EXPORT int own_execvp(const char *file, char *const *arguments) { return own_execvpe(file, arguments, environ); }
 
+EXPORT int own_fexecve(int descriptor, char *const *arguments, char *const *environment)
+{
+	return start_with_interposer(&(struct program){.way = BY_DESCRIPTOR, .descriptor = descriptor, .arguments = arguments},
+				     environment);
+}
+
+// start_listed takes arguments up to a null pointer, and perhaps an environment after it.
+static int start_listed(enum way way, const char *file, const char *first, va_list rest, bool has_environment)
+{
+	size_t count = 0;
+	va_list counted;
+	va_copy(counted, rest);
+	for (const char *argument = first; argument; argument = va_arg(counted, const char *))
+		count++;
+	va_end(counted);
+	char *arguments[count + 1];
+	for (size_t i = 0; i <= count; i++)
+		arguments[i] = i ? va_arg(rest, char *) : (char *)first;
+	return start_with_interposer(&(struct program){.way = way, .file = file, .arguments = arguments},
+				     has_environment ? va_arg(rest, char **) : environ);
+}
+
+#define LISTED(name, way, has_environment)                                                                             \
+	EXPORT int own_##name(const char *file, const char *first, ...)                                                \
+	{                                                                                                              \
+		va_list rest;                                                                                          \
+		va_start(rest, first);                                                                                 \
+		int result = start_listed(way, file, first, rest, has_environment);                                    \
+		va_end(rest);                                                                                          \
+		return result;                                                                                         \
+	}                                                                                                              \
+	STAND_IN(name, OLD_GLIBC)
+
+// system and popen can only pass on the process's own environment. Replacing a value there is safe beside
+// other threads, since glibc frees nothing for it.
+static void mend_own_environment(void)
+{
+	const char *list = value_of(environ, PRELOAD), *library = library_to_place(environ);
+	if (!library)
+		return;
+	char mended[strlen(list) + strlen(library) + 2];
+	preload_arrange(mended, list, library);
+	setenv("LD_PRELOAD", mended, 1);
+}
+
+EXPORT int own_system(const char *command)
+{
+	mend_own_environment();
+	return ((__typeof__(&system))starter_for(BY_SHELL))(command);
+}
+
+EXPORT FILE *own_popen(const char *command, const char *mode)
+{
+	mend_own_environment();
+	return ((__typeof__(&popen))starter_for(BY_PIPE))(command, mode);
+}
+
 #define SPAWN(name, way)                                                                                               \
 	EXPORT int own_##name(pid_t *pid, const char *file, const posix_spawn_file_actions_t *actions,                 \
 			      const posix_spawnattr_t *attributes, char *const *arguments, char *const *environment)   \
 	{                                                                                                              \
-		return start_with_interposer(&(struct program){way, file, arguments, pid, actions, attributes},        \
+		return start_with_interposer(&(struct program){way, file, arguments, pid, actions, attributes, -1},    \
 					     environment);                                                             \
 	}                                                                                                              \
 	STAND_IN(name, GLIBC("2.15"))
 
 SPAWN(posix_spawn, SPAWN_BY_PATH);
 SPAWN(posix_spawnp, SPAWN_BY_SEARCH);
+LISTED(execl, BY_PATH, false);
+LISTED(execle, BY_PATH, true);
+LISTED(execlp, BY_SEARCH, false);
+STAND_IN(system, OLD_GLIBC);
+STAND_IN(popen, OLD_GLIBC);
+STAND_IN(fexecve, OLD_GLIBC);
 STAND_IN(execve, OLD_GLIBC);
 STAND_IN(execv, OLD_GLIBC);
 STAND_IN(execvp, OLD_GLIBC);

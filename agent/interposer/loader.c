@@ -1,5 +1,6 @@
 // The wrappers for dlsym and dlopen, through which most programs reach the driver.
 #include <dlfcn.h>
+#include <link.h>
 #include <string.h>
 
 #include "interposer.h"
@@ -41,10 +42,44 @@ static void *look_up_loader(void *handle, const char *name)
 
 static atomic_bool deep_binding_seen;
 
-__attribute__((used)) dlsym_function *choose_dlsym(void *handle, const char *name)
+static bool holds(const struct dl_phdr_info *library, const void *address)
 {
-	if (handle == RTLD_NEXT || !name)
+	for (const ElfW(Phdr) *segment = library->dlpi_phdr; segment < library->dlpi_phdr + library->dlpi_phnum; segment++)
+		if (segment->p_type == PT_LOAD && (uintptr_t)address - library->dlpi_addr - segment->p_vaddr < segment->p_memsz)
+			return true;
+	return false;
+}
+
+enum { CALLER_IS_AHEAD = 1, CALLER_IS_BEHIND };
+
+static int place_caller(struct dl_phdr_info *library, size_t size, void *caller)
+{
+	(void)size;
+	return holds(library, caller) ? CALLER_IS_AHEAD : holds(library, own_dlsym) ? CALLER_IS_BEHIND : 0;
+}
+
+// From a library behind ours, RTLD_NEXT would lead straight to the driver.
+static bool would_pass_us(const char *name, void *caller)
+{
+	// A sanitizer looks up the string functions this way, and cannot have them called until then.
+	if (!(name[0] == 'c' && name[1] == 'u' && name[2] < 'a') && !(name[0] == 'n' && name[1] == 'v'))
+		return false;
+	int entry = entry_named(name);
+	return entry >= 0 && dl_iterate_phdr(place_caller, caller) == CALLER_IS_BEHIND && driver_find(entry);
+}
+
+static void *look_up_wrapper(void *handle, const char *name)
+{
+	(void)handle;
+	return wrapper_of(entry_named(name));
+}
+
+__attribute__((used)) dlsym_function *choose_dlsym(void *handle, const char *name, void *caller)
+{
+	if (!name)
 		return real_dlsym();
+	if (handle == RTLD_NEXT)
+		return would_pass_us(name, caller) ? look_up_wrapper : real_dlsym();
 	if (deep_binding_seen && handle != RTLD_DEFAULT)
 		rebind(handle);
 	if (stand_in_for(name))
@@ -74,9 +109,11 @@ __attribute__((used)) dlopen_function *choose_dlopen(const char *file, int mode)
 }
 
 // Both functions go by their return address, so they must be reached by a jump, which C cannot promise.
+// choose is given that address as its third argument.
 #if defined(__x86_64__)
 #define CHOOSE_AND_JUMP(choose)                                                                                        \
 	"endbr64\n"                                                                                                    \
+	"mov (%rsp), %rdx\n"                                                                                           \
 	"sub $24, %rsp\n.cfi_adjust_cfa_offset 24\n"                                                                   \
 	"mov %rdi, (%rsp)\nmov %rsi, 8(%rsp)\n"                                                                        \
 	"call " choose "\n"                                                                                            \
@@ -88,6 +125,7 @@ __attribute__((used)) dlopen_function *choose_dlopen(const char *file, int mode)
 	"hint 34\n"                                                                                                    \
 	"stp x29, x30, [sp, -32]!\n"                                                                                   \
 	"stp x0, x1, [sp, 16]\n"                                                                                       \
+	"mov x2, x30\n"                                                                                                \
 	"bl " choose "\n"                                                                                              \
 	"mov x16, x0\n"                                                                                                \
 	"ldp x0, x1, [sp, 16]\n"                                                                                       \

@@ -8,9 +8,9 @@
 #include "interposer.h"
 
 #if defined(__x86_64__)
-enum { JUMP_SLOT = R_X86_64_JUMP_SLOT, GLOBAL_DATA = R_X86_64_GLOB_DAT };
+enum { JUMP_SLOT = R_X86_64_JUMP_SLOT, GLOBAL_DATA = R_X86_64_GLOB_DAT, POINTER_IN_DATA = R_X86_64_64 };
 #else
-enum { JUMP_SLOT = R_AARCH64_JUMP_SLOT, GLOBAL_DATA = R_AARCH64_GLOB_DAT };
+enum { JUMP_SLOT = R_AARCH64_JUMP_SLOT, GLOBAL_DATA = R_AARCH64_GLOB_DAT, POINTER_IN_DATA = R_AARCH64_ABS64 };
 #endif
 
 enum { MOST_LIBRARIES = 1024 };
@@ -36,12 +36,18 @@ static bool is_first_visit(struct link_map *library)
 	return false;
 }
 
-static uintptr_t dynamic_value(const struct link_map *library, ElfW(Sxword) tag)
+static const ElfW(Dyn) *dynamic_entry(const struct link_map *library, ElfW(Sxword) tag)
 {
 	for (const ElfW(Dyn) *entry = library->l_ld; entry->d_tag != DT_NULL; entry++)
 		if (entry->d_tag == tag)
-			return entry->d_un.d_val;
-	return 0;
+			return entry;
+	return NULL;
+}
+
+static uintptr_t dynamic_value(const struct link_map *library, ElfW(Sxword) tag)
+{
+	const ElfW(Dyn) *entry = dynamic_entry(library, tag);
+	return entry ? entry->d_un.d_val : 0;
 }
 
 // The loader adds the library's base to these entries only where it can write them.
@@ -88,6 +94,13 @@ static void *replacement_for(const char *name)
 	return entry >= 0 && driver_find(entry) ? wrapper_of(entry) : stand_in_for(name);
 }
 
+// The library may have changed a pointer in its data since, and one in its code cannot be written.
+static bool is_plain_pointer(const struct link_map *library, void *const *place, const char *name)
+{
+	int entry = entry_named(name);
+	return entry >= 0 && *place == driver_find(entry) && !dynamic_entry(library, DT_TEXTREL);
+}
+
 static void rebind_imports(const struct link_map *library, ElfW(Sxword) table, ElfW(Sxword) table_size)
 {
 	const ElfW(Sym) *symbols = dynamic_table(library, DT_SYMTAB);
@@ -96,9 +109,11 @@ static void rebind_imports(const struct link_map *library, ElfW(Sxword) table, E
 	for (size_t left = dynamic_value(library, table_size) / sizeof *import; left; left--, import++) {
 		unsigned type = ELF64_R_TYPE(import->r_info);
 		const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(import->r_info)];
-		if ((type != JUMP_SLOT && type != GLOBAL_DATA) || symbol->st_shndx != SHN_UNDEF)
-			continue;
-		void **place = (void **)(library->l_addr + import->r_offset), *function = replacement_for(names + symbol->st_name);
+		const char *name = names + symbol->st_name;
+		void **place = (void **)(library->l_addr + import->r_offset);
+		bool is_bound = type == JUMP_SLOT || type == GLOBAL_DATA ||
+				(type == POINTER_IN_DATA && is_plain_pointer(library, place, name));
+		void *function = is_bound && symbol->st_shndx == SHN_UNDEF ? replacement_for(name) : NULL;
 		if (function && *place && *place != function)
 			store(place, function);
 	}

@@ -65,7 +65,7 @@ func wrappers(t *testing.T) []string {
 }
 
 func TestItExportsOnlyWrappers(t *testing.T) {
-	allowed := regexp.MustCompile(`^(cu|nvmlDeviceGetMemoryInfo|dlsym$|dlopen$|execv|posix_spawnp?$|__asan_default_options$)`)
+	allowed := regexp.MustCompile(`^(cu|nvmlDeviceGetMemoryInfo|dlsym$|dlopen$|f?exec[lv]|system$|popen$|posix_spawnp?$|__asan_default_options$)`)
 	for _, name := range exports(t, emutest.Product(t, library)) {
 		if !allowed.MatchString(name) {
 			t.Errorf("exports %s", name)

@@ -25,6 +25,8 @@ func fillWays(t *testing.T) map[string][]string {
 	return map[string][]string{
 		"linked":    linked,
 		"bound-now": append([]string{"-fno-plt", "-Wl,-z,now,-z,relro"}, linked...),
+		"table":     append([]string{"-DTABLE"}, linked...),
+		"next":      append([]string{"-DLOOKUP", "-DNEXT", "-Wl,--no-as-needed"}, linked...),
 		"lookup":    {"-DLOOKUP"},
 		"stub":      {"-DSTUB"},
 	}
@@ -64,7 +66,8 @@ func TestSanitizedProgramsRunUnderTheLimit(t *testing.T) {
 	j := newJob(t, meter.Settings{MemoryLimit: gib})
 	for _, sanitizer := range []string{"address", "leak", "undefined", "thread"} {
 		program := buildAs(t, "fill-"+sanitizer, "fill", "-DMAIN", "-DLOOKUP", "-fsanitize="+sanitizer)
-		options := []string{"ASAN_OPTIONS=detect_leaks=0", "LSAN_OPTIONS=detect_leaks=0"}
+		// The emulator shows that a process lives by a lock that it keeps, which looks like a wrong order of locks.
+		options := []string{"ASAN_OPTIONS=detect_leaks=0", "LSAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=detect_deadlocks=0"}
 		if text, err := j.command(program, append(options, "LD_PRELOAD=")...).CombinedOutput(); err != nil {
 			t.Logf("the %s sanitizer does not run on this machine: %s", sanitizer, text)
 			continue
@@ -98,11 +101,18 @@ func TestProgramsOfOtherCLibrariesStart(t *testing.T) {
 	}
 }
 
+func TestAProgramThatClearsItsEnvironmentStaysCapped(t *testing.T) {
+	c := newJob(t, meter.Settings{MemoryLimit: gib}).client()
+	c.ok("=clearenv")
+	c.openContext()
+	c.want(outOfMemory, alloc(2*gib))
+}
+
 func TestAScriptsOwnPreloadDoesNotHideTheInterposer(t *testing.T) {
 	j := newJob(t, meter.Settings{MemoryLimit: gib})
 	ours := emutest.Product(t, library)
 	program := buildAs(t, "fill-linked", "fill", append(fillWays(t)["linked"], "-DMAIN")...)
-	for _, way := range []string{"execv", "execve", "execvp", "execvpe", "posix_spawn", "posix_spawnp"} {
+	for _, way := range strings.Fields("execv execve execvp execvpe execl execle execlp fexecve posix_spawn posix_spawnp system popen") {
 		j.wantHeldToTheLimit(j.command(build(t, "starter"), "COTENANT_PRELOAD="+ours), way, "libm.so.6", program)
 	}
 	for list, want := range map[string]string{

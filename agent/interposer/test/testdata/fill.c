@@ -1,5 +1,6 @@
 // Takes GPU memory until it is refused, and prints the MiB that it got. It is built as a program (MAIN)
-// or a library, and reaches the driver by linking, through dlsym (LOOKUP) or through a stub of its own (STUB).
+// or a library, and reaches the driver by linking, through dlsym (LOOKUP, and NEXT for RTLD_NEXT), through a stub
+// of its own (STUB) or through a table of pointers that the loader fills (TABLE).
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -10,10 +11,21 @@ int cuDevicePrimaryCtxRetain(void **context, int device);
 int cuCtxSetCurrent(void *context);
 int cuMemAlloc_v2(uint64_t *pointer, size_t bytes);
 
+#ifdef NEXT
+#define FOUND(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+#else
 #define FOUND(name) ((__typeof__(&name))dlsym(dlopen(getenv("DRIVER") ?: "libcuda.so.1", RTLD_NOW), #name))
+#endif
 
 #ifdef LOOKUP
 #define CALL FOUND
+#elif defined TABLE
+#define ENTRY(name) __typeof__(&name) const volatile table_##name = name
+ENTRY(cuInit);
+ENTRY(cuDevicePrimaryCtxRetain);
+ENTRY(cuCtxSetCurrent);
+ENTRY(cuMemAlloc_v2);
+#define CALL(name) table_##name
 #else
 #define CALL(name) name
 #endif
