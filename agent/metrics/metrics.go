@@ -53,6 +53,8 @@ var (
 	gpuIdleHeld    = describe("gpu_idle_allocated_ratio", "Fraction of the GPU that those idle jobs hold.", "uuid")
 	gpuUnmeasured  = describe("gpu_unmeasured_jobs", "Jobs whose GPU use is unknown. They never count as idle.", "uuid")
 	gpuUnenforced  = describe("gpu_unenforced_jobs", "Share jobs that run without limits since the agent was down at their start.", "uuid")
+	gpuShortfalls  = describe("gpu_shortfalls_total", "Jobs whose guarantee was not in force, since the agent started.", "uuid")
+	gpuTimeShort   = describe("gpu_shortfall_seconds_total", "For how long those guarantees were not in force.", "uuid")
 	gpuMIGInstance = describe("gpu_mig_instances", "MIG instances on the GPU.", "uuid", "profile", "state")
 )
 
@@ -113,6 +115,8 @@ func (s series) collectDevice(gpu share.GPUStatus) {
 	s.ifKnown(gpuPower, prometheus.GaugeValue, gpu.Watts)
 	s.ifKnown(gpuEnergy, prometheus.CounterValue, gpu.EnergyJoules)
 	s.ifKnown(gpuIdleEnergy, prometheus.CounterValue, gpu.IdleEnergyJoules)
+	s.ifKnown(gpuShortfalls, prometheus.CounterValue, new(float64(gpu.Shortfalls)))
+	s.ifKnown(gpuTimeShort, prometheus.CounterValue, &gpu.ShortfallSeconds)
 
 	instances := map[[2]string]float64{}
 	for _, instance := range gpu.MIGInstances {

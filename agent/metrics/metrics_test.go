@@ -42,7 +42,7 @@ func node() share.Status {
 	return share.Status{Node: "n1", Driver: "535.1", GPUs: []share.GPUStatus{
 		{
 			UUID: "known", Name: "a \"b\"\n", Mode: "mps", MemoryBytes: 80, MemoryUsed: new(20.0), Busy: new(0.0), Watts: new(90.0),
-			EnergyJoules: new(1000.0), IdleEnergyJoules: new(400.0),
+			EnergyJoules: new(1000.0), IdleEnergyJoules: new(400.0), Shortfalls: 2, ShortfallSeconds: 30,
 			Jobs: []share.JobStatus{
 				job(&share.Sample{GPUUsed: new(0.125)}, 0), job(&share.Sample{GPUUsed: new(0.0)}, 600), job(&share.Sample{GPUUsed: new(0.0)}, 5),
 			},
@@ -94,6 +94,8 @@ func TestValues(t *testing.T) {
 		`gpu_idle_jobs{node="n1",uuid="unknown"} 0`,
 		`gpu_unmeasured_jobs{node="n1",uuid="unknown"} 2`,
 		`gpu_mig_instances{node="n1",profile="1g.10gb",state="in use",uuid="unknown"} 2`,
+		`gpu_shortfalls_total{node="n1",uuid="known"} 2`,
+		`gpu_shortfall_seconds_total{node="n1",uuid="known"} 30`,
 		`outbox_runs{node="n1",state="blocked"} 1`,
 	} {
 		if !strings.Contains(text, "\ncotenant_"+want+"\n") {

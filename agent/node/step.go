@@ -173,11 +173,16 @@ func (n *Node) stepEnd(ctx context.Context, caller api.Caller, request api.Reque
 
 func closingLines(j *roster.Job, request api.Request) []string {
 	var lines []string
+	toldWhy := false
 	for _, note := range j.TakeUntoldNotes() {
+		toldWhy = toldWhy || note.Kind == share.NoteShortfall
 		saidByInterposer := note.Kind == share.NoteOutOfMemory
 		if !saidByInterposer && !strings.Contains(j.Grant.Warning, note.Text) {
 			lines = append(lines, note.Text)
 		}
+	}
+	if short := j.Record().Usage.Shortfall; short != nil && toldWhy {
+		lines = append(lines, fmt.Sprintf("for %.0f s %s", short.Seconds, short.HowMuch()))
 	}
 	a := j.Allocation()
 	if request.Failed && j.Page() == nil && a.MemoryLimit != nil {

@@ -19,6 +19,7 @@ import (
 	"cotenant/agent/internal/watch/cpuneed"
 	"cotenant/agent/internal/watch/escape"
 	"cotenant/agent/internal/watch/grow"
+	"cotenant/agent/internal/watch/guarantee"
 	"cotenant/agent/internal/watch/memory"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
@@ -81,12 +82,13 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 	n.modes = enforce.Modes{
 		share.Whole:     wholemode.Enforcer{},
 		share.Timeslice: slicemode.New(node),
-		share.MPS:       mpsmode.New(node, cluster),
+		share.MPS:       mpsmode.New(node, cluster, n.Driver.Version),
 		share.MIG:       migmode.New(node, migmode.Options{KeptFor: room.KeptFor, Changed: layoutChanged}),
 	}
 	watchers := []watch.Watcher{
 		memory.Watcher{Node: node, Modes: n.modes},
 		escape.Watcher{Node: node, Modes: n.modes},
+		guarantee.Watcher{},
 		grower,
 		cpuneed.Watcher{Node: node, Learner: lender},
 	}

@@ -91,6 +91,8 @@ const (
 	NoteNeighbourFault NoteKind = "neighbour_fault" // another client faulted the MPS server
 	NoteGrowth         NoteKind = "growth"          // its memory is forecast to outgrow the share
 	NoteRefused        NoteKind = "refused"         // it was not allowed to start
+	NoteShortfall      NoteKind = "shortfall"       // its guarantee was not in force
+	NoteClients        NoteKind = "mps_clients"     // its MPS server was short of room for processes
 )
 
 // Note is something that the job's owner should know.

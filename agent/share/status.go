@@ -27,6 +27,9 @@ type GPUStatus struct {
 	// Energy is the device's since the agent started, and IdleEnergy the part of it charged to no job.
 	EnergyJoules     *float64 `json:"energy_joules"`
 	IdleEnergyJoules *float64 `json:"estimated_idle_energy_joules"`
+	// Shortfalls counts the jobs whose guarantee was not in force since the agent started, and ShortfallSeconds for how long.
+	Shortfalls       int64   `json:"shortfalls"`
+	ShortfallSeconds float64 `json:"shortfall_seconds"`
 
 	Jobs         []JobStatus   `json:"jobs"`
 	MIGInstances []MIGInstance `json:"mig_instances"`

@@ -82,6 +82,8 @@ type Usage struct {
 	Kernels     *Kernels `json:"kernels"`
 	Timeline    Timeline `json:"timeline"`
 	CPUNeed     *CPUNeed `json:"cpu_need"`
+	// Shortfall is nil unless the run was seen to get less than it was promised.
+	Shortfall *Shortfall `json:"shortfall"`
 }
 
 // Add takes in a sample of a run that began at start.

@@ -24,9 +24,9 @@ const (
 
 // keys are those that each richness writes, beside the headline and the GPUs.
 var keys = [...][]string{
-	totalsOnly:     {"run", "use", "cpu", "notes", "nodes"},
-	withDevices:    {"run", "ask", "use", "cpu", "kern", "notes", "nodes"},
-	withEverything: {"run", "ask", "use", "cpu", "kern", "line", "notes", "nodes"},
+	totalsOnly:     {"run", "use", "cpu", "short", "notes", "nodes"},
+	withDevices:    {"run", "ask", "use", "cpu", "kern", "short", "notes", "nodes"},
+	withEverything: {"run", "ask", "use", "cpu", "kern", "line", "short", "notes", "nodes"},
 }
 
 // field reads or writes what one key holds. A reader ignores keys that it does not know.
@@ -51,6 +51,10 @@ func field(t *tuple, key string, run *share.Run) {
 		usage(t, &run.Usage)
 	case "cpu":
 		cpuNeed(t, &run.Usage.CPUNeed)
+	case "short":
+		if known(t, &run.Usage.Shortfall) {
+			shortfall(t, run.Usage.Shortfall)
+		}
 	case "kern":
 		if known(t, &run.Usage.Kernels) {
 			kernels(t, run.Usage.Kernels)
@@ -118,6 +122,16 @@ func cpuNeed(t *tuple, field **share.CPUNeed) {
 	flag(t, &need.Starved)
 	flag(t, &need.AtLeast)
 	optionalNumber(t, &need.BorrowedCores, one)
+}
+
+func shortfall(t *tuple, s *share.Shortfall) {
+	word(t, &s.Cause)
+	number(t, &s.Seconds, one)
+	number(t, &s.Promised, percent)
+	stat(t, &s.Got, percent, s.Seconds)
+	if known(t, &s.Neighbour) {
+		number(t, s.Neighbour, one)
+	}
 }
 
 // holding is how a GPU is held. The key gpu has a count and this; the key id after it has the UUIDs.

@@ -25,7 +25,7 @@ func (j Job) Usage() share.Usage {
 			GPUMemory: blend(all.GPUMemory, next.GPUMemory, 1, 1), CPUCores: blend(all.CPUCores, next.CPUCores, 1, 1),
 			RSS: blend(all.RSS, next.RSS, 1, 1), EnergyJoules: sum(all.EnergyJoules, next.EnergyJoules),
 			Kernels: addKernels(all.Kernels, next.Kernels, float64(i+1)), Timeline: addTimelines(all.Timeline, next.Timeline, weight),
-			CPUNeed: all.CPUNeed.Larger(next.CPUNeed),
+			CPUNeed: all.CPUNeed.Larger(next.CPUNeed), Shortfall: all.Shortfall.Longer(next.Shortfall),
 		}
 	}
 	return all

@@ -61,6 +61,8 @@ var noteTexts = map[share.NoteKind]string{
 	share.NoteNeighbourFault: "A neighbour caused a fault in the MPS server that they shared.",
 	share.NoteGrowth:         "Its GPU memory was forecast to outgrow its share.",
 	share.NoteRefused:        "It was not allowed to start.",
+	share.NoteShortfall:      "Its guarantee was not in force.",
+	share.NoteClients:        "A job held more than its part of the clients of its MPS server, which was full or nearly so.",
 }
 
 // New reports on the last of a job's runs.
@@ -79,6 +81,9 @@ func New(runs []fleet.Job) Report {
 		report.Restart = new(run.Restart)
 		report.Nodes = append(report.Nodes, NodeUsage{Node: run.Node, Usage: run.Usage})
 		for _, note := range run.Notes {
+			if short := run.Usage.Shortfall; short != nil && note.Kind == share.NoteShortfall {
+				note.Text = cmp.Or(note.Text, short.Why())
+			}
 			note.Text = cmp.Or(note.Text, noteTexts[note.Kind], string(note.Kind))
 			report.Notes = append(report.Notes, Note{Node: run.Node, Note: note})
 		}
@@ -154,8 +159,8 @@ func (r Report) drawHoldings(s *text.Screen) {
 			s.Line("%s%s  %s", label(s, name), text.Clean(describeHolding(held)), s.Paint(text.Dim, text.Clean(shortUUID(held.GPUUUID))))
 		}
 		name = ""
-		if !slices.Contains(modes, describeMode(held)) {
-			modes = append(modes, describeMode(held))
+		if mode := describeMode(held, r.Usage.Shortfall != nil); !slices.Contains(modes, mode) {
+			modes = append(modes, mode)
 		}
 	}
 	if more := len(r.Allocations) - maxListed; more > 0 {
@@ -178,7 +183,7 @@ func describeHolding(held share.Allocation) string {
 	return fmt.Sprintf("%s (%s:%d of %d) of one %s", text.Percent(held.Share), held.GRES, held.Count, held.CountPerGPU, gpu)
 }
 
-func describeMode(held share.Allocation) string {
+func describeMode(held share.Allocation, fellShort bool) string {
 	if held.Mode == share.Whole {
 		return "whole: recorded, and not limited."
 	}
@@ -190,10 +195,17 @@ func describeMode(held share.Allocation) string {
 	case share.Fixed:
 		mode += fmt.Sprintf(", with a fixed cap: at most %s of the GPU, even while neighbours idle", text.Percent(held.ComputeLimit))
 	case share.Elastic:
-		mode += fmt.Sprintf(", with an elastic cap: %s of the time is guaranteed, and up to %s while neighbours idle",
-			text.Percent(min(held.Share, held.ComputeLimit)), text.Percent(held.ComputeLimit))
+		promise := "is guaranteed"
+		if fellShort {
+			promise = "was promised"
+		}
+		mode += fmt.Sprintf(", with an elastic cap: %s of the time %s, and up to %s while neighbours idle",
+			text.Percent(min(held.Share, held.ComputeLimit)), promise, text.Percent(held.ComputeLimit))
 	default:
 		mode += ", with no cap"
+	}
+	if fellShort {
+		mode += ". The guarantee was not in force throughout"
 	}
 	if held.Reason != "" {
 		mode += ". Why: " + strings.TrimSuffix(held.Reason, ".")

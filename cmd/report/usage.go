@@ -150,10 +150,16 @@ func (r Report) drawActivity(s *text.Screen) {
 		lost := "the time lost to them is measured only under time slices"
 		if part := ratio(kernels.WaitedSeconds, r.Elapsed); part != nil {
 			lost = fmt.Sprintf("%s lost waiting for its turn, %s of the run (estimate)", text.Span(*kernels.WaitedSeconds), text.Percent(min(*part, 1)))
+			if short := r.Usage.Shortfall; short != nil && short.Cause != share.CauseNotHeld {
+				lost = "the time lost to them is unknown, since the scheduler did not see all their work"
+			}
 		}
 		s.Line("%s%s", label(s, "Neighbours"), lost)
 	} else if r.GRES != "gpu" {
 		s.Line("%sunknown, as is time lost to neighbours: no kernels were observed", label(s, "Bursts"))
+	}
+	if short := r.Usage.Shortfall; short != nil {
+		s.Paragraph(label(s, "Shortfall"), fmt.Sprintf("For %s %s", text.Span(short.Seconds), short.HowMuch()))
 	}
 	if need := r.Usage.CPUNeed; need != nil {
 		s.Line("%s%s", label(s, "CPU need"), advice.DescribeCPUNeed(*need))

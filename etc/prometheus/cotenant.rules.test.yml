@@ -29,6 +29,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'cotenant_gpu_shortfall_seconds_total{node="n1"}', values: 0x15 60+60x4}
+      - {series: 'cotenant_gpu_shortfall_seconds_total{node="n2"}', values: 900x15 920x4}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: CotenantGuaranteeNotInForce
+        exp_alerts:
+          - exp_labels: {severity: warning, node: n1}
+            exp_annotations:
+              summary: "Jobs get less than their share of a GPU on n1: cotenantd's log names them and the cause."
+
+  - interval: 1m
+    input_series:
       - {series: 'cotenant_gpu_idle_allocated_ratio{node="n1"}', values: 0.75x70}
       - {series: 'cotenant_gpu_idle_allocated_ratio{node="n2"}', values: 1x30 0.25 1x38}
     alert_rule_test:

@@ -16,6 +16,12 @@ groups:
         annotations:
           summary: "Jobs run without limits on {{ $labels.node }}: see `cotenant status` there."
 
+      - alert: CotenantGuaranteeNotInForce
+        expr: increase(cotenant_gpu_shortfall_seconds_total[15m]) > 60
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs get less than their share of a GPU on {{ $labels.node }}: cotenantd's log names them and the cause."
+
       - alert: CotenantGPUHeldIdle
         expr: cotenant_gpu_idle_allocated_ratio >= 0.5
         for: 1h

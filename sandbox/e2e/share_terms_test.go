@@ -40,3 +40,16 @@ func TestAJobWithLargeContextsMeetsItsLimitAndCarriesOn(t *testing.T) {
 	r.want(report, "An allocation was refused", "It did not fail")
 	r.wantNot(report, "ran out")
 }
+
+func TestAReportSaysThatTheAgentWasDownWhileJobsCompeted(t *testing.T) {
+	r := start(t, func(o *cluster.Options) { o.GPUs = 1 })
+	const work = "gpuload --kernel=5ms --burst=100ms busy=1s touch=%s busy-until=stop"
+	victim := r.submit("--gres=shard:6", fmt.Sprintf(work, "victim"))
+	r.submit("--gres=shard:2", fmt.Sprintf(work, "neighbour"))
+	r.awaitFiles("victim", "neighbour")
+	r.sh("cotenant-sandbox agent kill; sleep 11; cotenant-sandbox agent start") // A shorter time is not judged.
+	r.await("the job to be told", func() bool { return strings.Contains(r.reportText(victim), "the agent on the node was down") })
+	r.touch("stop")
+	r.want(r.finish(victim, "COMPLETED"), "guarantee of 75% of the GPU was not in force", "by an unknown amount")
+	r.wantNot(r.reportText(victim), "is guaranteed, and")
+}

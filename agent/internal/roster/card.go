@@ -22,6 +22,10 @@ type Card struct {
 	Lost   atomic.Bool            // The card has fallen off the bus. The sampler writes it.
 	Load   atomic.Pointer[Load]   // is nil before the first reading. The sampler writes it.
 	Layout atomic.Pointer[Layout] // is nil unless the card is in MIG mode. The MIG enforcer writes it.
+
+	// These count from the agent's start. The guarantee's watcher writes them.
+	Shortfalls atomic.Int64 // the jobs that got less than they were promised
+	TimeShort  atomic.Int64 // and for how many nanoseconds in all
 }
 
 // Shards is how many shards Slurm counts for the card.

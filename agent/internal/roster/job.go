@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -47,6 +48,8 @@ type Job struct {
 	Recorded bool // Its record has gone to the database, and must be closed there.
 	Requeued bool // We have sent it back to the queue.
 
+	MPS atomic.Pointer[MPSPlace] // is nil unless the job has joined a server. The MPS enforcer writes it.
+
 	mu        sync.Mutex
 	run       share.Run
 	stage     Stage
@@ -55,6 +58,12 @@ type Job struct {
 	latest    *share.Sample
 	told      int // how many of its notes have been printed into the job
 	stored    int // how many of its notes have gone to the database
+}
+
+// MPSPlace is where a job's processes run under MPS.
+type MPSPlace struct {
+	Server  int   // tells the servers of one card apart
+	Outside []int // the latest processes that were found to be no clients of it
 }
 
 // NewJob prepares a job that is not on the roster yet.

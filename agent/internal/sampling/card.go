@@ -92,6 +92,7 @@ func (m *cardMeter) divide(round []*watch.Observation) {
 			o.Uses[at], used[i] = m.attribute(o)
 		}
 	}
+	m.discountWaits(round, used)
 	for i, watts := range m.energy.Divide(m.reading.Joules, m.reading.Watts, m.seconds, used) {
 		if o := round[i]; slices.Contains(o.Job.Cards, m.card) {
 			// The card's interval is longer than the job's when the job is new.
@@ -104,6 +105,35 @@ func (m *cardMeter) divide(round []*watch.Observation) {
 	})
 }
 
+// discountWaits gives time-sliced jobs NVML's figure while the card runs work that their scheduler does
+// not see. Their interposers take the wait behind that work for busy time.
+func (m *cardMeter) discountWaits(round []*watch.Observation, used []float64) {
+	const noticeable = 0.02
+	ran := func(processes map[int]uint64) (part float64) {
+		for pid := range processes {
+			part += m.reading.ProcessBusy[pid]
+		}
+		return part
+	}
+	var scheduled []int
+	unseen := ran(m.reading.Memory)
+	for i, o := range round {
+		if o.Job.Card() == m.card && o.Job.Mode() == share.Timeslice && o.Uses[0].Source == "interposer" && o.Uses[0].Processes != nil {
+			scheduled = append(scheduled, i)
+			unseen -= ran(o.Uses[0].Processes)
+		}
+	}
+	if unseen < noticeable {
+		return
+	}
+	for _, i := range scheduled {
+		if use := &round[i].Uses[0]; ran(use.Processes) < *use.Busy {
+			used[i] = ran(use.Processes)
+			use.Busy, use.Source = new(used[i]), "nvml"
+		}
+	}
+}
+
 // attribute returns a job's use of the card, and the part of the card by which it is charged for energy.
 func (m *cardMeter) attribute(o *watch.Observation) (use monitor.Use, charged float64) {
 	a, instance := o.Job.AllocationOn(m.card), o.Job.InstanceOn(m.card)
@@ -113,6 +143,9 @@ func (m *cardMeter) attribute(o *watch.Observation) (use monitor.Use, charged fl
 		if busy, known := m.reading.InstanceBusy[instance]; known {
 			device.Busy = new(busy)
 		}
+	}
+	if m.card == o.Job.Card() {
+		o.Device = device
 	}
 	claim := o.Claim
 	claim.Alone = roster.IsWhole(a) || instance != ""

@@ -18,8 +18,9 @@ const stallAfter = 3 * time.Second
 
 // jobMeter is what sampling remembers of a job.
 type jobMeter struct {
-	job   *roster.Job
-	gauge *gauge // is nil unless the interposer keeps a memory limit for the job
+	job    *roster.Job
+	gauge  *gauge // is nil unless the interposer keeps a memory limit for the job
+	outage watch.Outage
 
 	mu       sync.Mutex // comes after the job's lock, and is never held across a call to the driver
 	sampled  time.Time
@@ -36,8 +37,13 @@ func newJobMeter(j *roster.Job) *jobMeter {
 	if page := j.Page(); page != nil {
 		reading, _ := page.Read() // A damaged page starts from nothing.
 		m.busy = reading.Busy
+		m.outage = watch.Outage{Seconds: page.Unattended().Seconds(), Busy: m.busy.Seconds()}
 	}
-	if usage := j.Record().Usage; usage.BusySource != "" && usage.GPUBusy != nil {
+	usage := j.Record().Usage
+	if usage.Kernels != nil {
+		m.outage.Busy -= usage.Kernels.BusySeconds
+	}
+	if usage.BusySource != "" && usage.GPUBusy != nil {
 		m.bySource[usage.BusySource] = usage.GPUBusy.Seconds
 	}
 	return m
@@ -99,7 +105,7 @@ func (m *jobMeter) advance(now time.Time) *watch.Observation {
 	m.sampled = now
 	mode := j.Mode()
 	o := &watch.Observation{Job: j, Sample: share.Sample{Time: now, Seconds: seconds}, Uses: make([]monitor.Use, len(j.Cards))}
-	o.Claim.MPS = mode == share.MPS
+	o.Claim.MPS, o.Outage = mode == share.MPS, m.outage
 	page := j.Page()
 	if page == nil {
 		return o

@@ -108,6 +108,7 @@ func (s *Sampler) takeRound(ctx context.Context, census *monitor.Census) []*watc
 				s.measure(m.gauge)
 			}
 		}
+		o.Round = round
 		o.Job.SetLatest(&o.Sample)
 	}
 	return round

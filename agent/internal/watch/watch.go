@@ -5,7 +5,10 @@ package watch
 
 import (
 	"context"
+	"fmt"
 	"maps"
+	"os"
+	"strings"
 	"sync"
 
 	"cotenant/agent/internal/roster"
@@ -25,6 +28,32 @@ type Observation struct {
 	Kernels       *share.Kernels
 	MeteredMemory uint64         // the bytes that count towards the job's limit
 	Meter         *meter.Reading // is nil when Kernels is
+
+	Device monitor.Device // what the driver says of its first card, or of its instance there
+	Round  []*Observation // of all jobs that were sampled with it
+	Outage Outage         // is the same in all of a job's observations
+}
+
+// Outage is the time before this agent's start for which a job in time slices had no scheduler.
+type Outage struct {
+	Seconds float64
+	Busy    float64 // The job had work on the GPU for at most this many of them.
+}
+
+// UncappedClients is how many times over a job under MPS can take its cap. Only the processes that have
+// the interposer take turns, and not if their kernels wait for each other.
+func (o *Observation) UncappedClients() int {
+	metered, together := o.Claim.MeteredProcesses, 1
+	if o.Meter != nil && o.Meter.Coupled {
+		together = metered
+	}
+	return min(metered, together) + max(len(o.Uses[0].Processes)-metered, 0)
+}
+
+// IsMPSServer tells whether a process that holds GPU memory is the server of others.
+func IsMPSServer(pid int) bool {
+	name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
+	return strings.HasPrefix(string(name), "nvidia-cuda-mps")
 }
 
 // Watcher is one thing that is watched for in every job.

@@ -37,6 +37,7 @@ func (e *Enforcer) StepEnding(ctx context.Context, j *roster.Job, ending enforce
 	if m == nil {
 		return
 	}
+	e.checkClients(m.server) // A step that was refused its context may never have been sampled.
 	var census monitor.Census
 	var leftovers []int
 	for _, step := range j.Dir.Steps() {

@@ -24,6 +24,9 @@ func (e *Enforcer) Watch(j *roster.Job) watch.Observer {
 		m.remember(o.Uses[0].Processes)
 		e.serveDying(ctx, m)
 		s := m.server
+		m.processes.Store(int64(max(len(o.Uses[0].Processes), o.Claim.MeteredProcesses)))
+		e.checkClients(s)
+		e.checkCap(m, o)
 		if s.checked.Equal(o.Sample.Time) || !s.checking.CompareAndSwap(false, true) {
 			return
 		}
@@ -105,7 +108,9 @@ func (e *Enforcer) CheckProcesses(ctx context.Context, j *roster.Job, pids []int
 	}
 	// A process that has exited meanwhile is no client either, nor is one that only draws.
 	computing, _ := j.Card().ProcessLists()
-	if slices.ContainsFunc(pids, func(pid int) bool { return clients[pid] == 0 && slices.Contains(computing, pid) }) {
+	isHarmless := func(pid int) bool { return clients[pid] != 0 || !slices.Contains(computing, pid) }
+	if outside := slices.DeleteFunc(slices.Concat(pids, j.MPS.Load().Outside), isHarmless); len(outside) > 0 {
+		j.MPS.Store(&roster.MPSPlace{Server: m.server.uid, Outside: outside})
 		j.Note(share.NoteNotEnforced, "a process used the GPU outside the job's MPS server, so it had no thread limit. "+
 			"It needs $CUDA_MPS_PIPE_DIRECTORY and the node's /dev/shm; or use --gpu-mode=timeslice, which needs neither.")
 	}

@@ -39,8 +39,9 @@ type Controller interface {
 // Enforcer is the node's pool of MPS daemons.
 type Enforcer struct {
 	enforce.Idle
-	node  *roster.Roster
-	slurm Controller
+	node        *roster.Roster
+	slurm       Controller
+	mostClients int // of one server
 	// shmIsPrivate is nil until Slurm's settings have been read.
 	shmIsPrivate atomic.Pointer[bool]
 
@@ -55,8 +56,11 @@ type Enforcer struct {
 type serverKey struct{ minor, uid int }
 
 // New starts no daemon.
-func New(node *roster.Roster, controller Controller) *Enforcer {
-	return &Enforcer{node: node, slurm: controller, servers: map[serverKey]*server{}, members: map[*roster.Job]*member{}}
+func New(node *roster.Roster, controller Controller, driverVersion string) *Enforcer {
+	return &Enforcer{
+		node: node, slurm: controller, mostClients: mostClients(driverVersion),
+		servers: map[serverKey]*server{}, members: map[*roster.Job]*member{},
+	}
 }
 
 func (e *Enforcer) root() string { return filepath.Join(e.node.RunDir, "mps") }
@@ -70,7 +74,7 @@ func (e *Enforcer) serverFor(c *roster.Card, uid int) *server {
 		if uid == everyUser {
 			daemon.UID, daemon.GID, daemon.MultiUser = os.Geteuid(), os.Getegid(), true
 		}
-		e.servers[key] = &server{card: c, daemon: daemon, members: map[*roster.Job]*member{}}
+		e.servers[key] = &server{card: c, uid: uid, daemon: daemon, members: map[*roster.Job]*member{}}
 	}
 	return e.servers[key]
 }
@@ -157,6 +161,7 @@ func (e *Enforcer) enrol(m *member) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.members[m.job] = m
+	m.job.MPS.Store(&roster.MPSPlace{Server: m.server.uid})
 	e.listenTo(m.job)
 	for _, other := range e.members {
 		if other.server.card == m.server.card && other.server != m.server {

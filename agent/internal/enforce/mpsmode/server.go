@@ -15,6 +15,7 @@ import (
 // can stop the daemon, and must then hold up nobody else.
 type server struct {
 	card *roster.Card
+	uid  int // or everyUser
 
 	mu      sync.Mutex // is held across commands to the daemon
 	daemon  mps.Daemon
@@ -34,6 +35,9 @@ type member struct {
 	// fault is logged after its culprit has died. The watcher replaces the list, and never changes it.
 	clients atomic.Pointer[[]int]
 	serving atomic.Bool // serveDying is at work.
+
+	processes atomic.Int64 // how many used the GPU at the last sample
+	overCap   int          // for how many samples in a row they did not share the cap; only the watcher's goroutine uses it
 }
 
 // join starts the daemon for its first job, and returns the variables that make a process its client.

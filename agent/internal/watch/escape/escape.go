@@ -4,9 +4,6 @@ package escape
 
 import (
 	"context"
-	"fmt"
-	"os"
-	"strings"
 
 	"cotenant/agent/internal/enforce"
 	"cotenant/agent/internal/roster"
@@ -61,7 +58,7 @@ func (w *watched) age(processes map[int]uint64) (pastGrace int, justPast []int) 
 	ages := map[int]int{}
 	for pid := range processes {
 		age, known := w.ages[pid]
-		if !known && isMPSServer(pid) {
+		if !known && watch.IsMPSServer(pid) {
 			continue // The job runs an MPS daemon of its own.
 		}
 		age++
@@ -75,9 +72,4 @@ func (w *watched) age(processes map[int]uint64) (pastGrace int, justPast []int) 
 	}
 	w.ages = ages
 	return pastGrace, justPast
-}
-
-func isMPSServer(pid int) bool {
-	name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
-	return strings.HasPrefix(string(name), "nvidia-cuda-mps")
 }
