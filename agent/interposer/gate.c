@@ -7,7 +7,7 @@
 #define LONGEST_SLEEP (10 * MILLISECOND) // the job may get stuck, or a process that we wait for may die
 
 atomic_int gate_waiters;
-atomic_bool always_paced;   // whatever the agent says: a job of several processes under MPS
+atomic_bool always_paced;   // whatever the agent says: a job with a cap under MPS
 atomic_bool always_checked; // the process is dying, or the job is far past its memory limit
 
 // Threads get their batches in the order in which they asked, and only the first one polls the driver.

@@ -7,7 +7,7 @@
 #include "interposer.h"
 
 #define MPS_QUEUE (20 * MILLISECOND)
-#define RESTING_QUEUE (2 * MILLISECOND)
+#define RESTING_QUEUE (10 * MILLISECOND)
 #define LONG_LAUNCH (100 * MILLISECOND) // two of these at once would be too coarse a step
 
 enum {
@@ -34,6 +34,7 @@ static struct queue {
 	uint64_t ceiling;   // of the window, which at most doubles at each estimate
 	unsigned extra;	    // launches let through for work that stands still
 	bool used_up, waited;
+	bool round_is_open; // nothing has been seen to finish since the queue was empty
 
 	struct tally tally;
 	uint64_t reviewed_at;
@@ -42,6 +43,9 @@ static struct queue {
 
 static struct terms terms_under(uint32_t gate)
 {
+	// Under MPS, a job's first process is paced too, so that a second one never finds minutes of work queued.
+	if (!(gate & GATE_PACE) && slots_used(page) == 1)
+		return (struct terms){.paced = always_paced, .lone = true, .queue_ns = LONE_QUOTA / 2};
 	if (!(gate & GATE_PACE))
 		return (struct terms){.paced = always_paced, .queue_ns = MPS_QUEUE};
 	uint64_t quota = page->quota_ns, rest = page->rest_ns;
@@ -77,7 +81,9 @@ static uint64_t window(struct terms terms)
 {
 	if (!queue.launch_ns)
 		return MAX(queue.extra, 1);
-	return MAX(MIN(terms.queue_ns / queue.launch_ns, queue.ceiling), queue.launch_ns > LONG_LAUNCH ? 1U : 2U);
+	// A second launch keeps the GPU busy while we learn that the first is done.
+	uint64_t least = queue.launch_ns > LONG_LAUNCH || terms.rest_ns ? 1 : 2;
+	return MAX(MIN(terms.queue_ns / queue.launch_ns, queue.ceiling), least);
 }
 
 static void estimate(struct terms terms)
@@ -135,6 +141,7 @@ void queue_review(uint64_t now)
 	queue.reviewed_at = now;
 	if (done) {
 		queue.done += done;
+		queue.round_is_open = false;
 		estimate(terms);
 	}
 	if (done && terms.rest_ns)
@@ -160,12 +167,26 @@ static uint64_t batch_for(struct lane *lane, struct terms terms)
 
 static bool window_has_room(struct lane *lane, struct terms terms)
 {
-	return !queue.tally.counted || (!terms.rest_ns && queue.tally.counted + batch_for(lane, terms) <= window(terms));
+	uint64_t counted = queue.tally.counted, wanted = counted + batch_for(lane, terms);
+	if (!terms.rest_ns)
+		return !counted || wanted <= window(terms);
+	// A job that rests works in rounds, with one batch for each lane. A rest must not overlap its work.
+	return !counted || (queue.round_is_open && !counted_on(lane) && wanted <= 2 * window(terms));
+}
+
+// Batches that were given while fewer lanes had work are too large now, and would keep the new lanes
+// waiting for launches that may never come.
+static void trim_batches(uint64_t batch)
+{
+	EACH_LANE(lane)
+		if (lane->allowed > lane->launched + batch)
+			POKE(lane->allowed, lane->launched + batch);
 }
 
 static enum obstacle allow(struct lane *lane, uint64_t batch)
 {
 	stuck_note_admission(lane->finished >= lane->launched);
+	queue.round_is_open |= !queue.tally.counted;
 	queue.tally.lanes += !counted_on(lane);
 	queue.tally.counted += batch;
 	lane->allowed_from = lane->launched;
@@ -189,6 +210,7 @@ enum obstacle queue_admit(struct lane *lane, uint32_t gate, bool first_in_line, 
 		lane_mark(lane);
 	queue_review(now);
 	if (first_in_line && !window_has_room(lane, terms)) {
+		trim_batches(batch_for(lane, terms));
 		streams_poll(false);
 		queue_review(now);
 	}

@@ -108,7 +108,7 @@ static void wait_for_next_sample(uint32_t gate)
 		futex_wait(&wake, seen, STALE_NS);
 	parked = false;
 
-	bool acted_on = (gate && page->quota_ns < LONE_QUOTA) || always_paced;
+	bool acted_on = (gate && page->quota_ns < LONE_QUOTA) || (always_paced && slots_used(page) > 1);
 	uint64_t now = clock_ns(), moment = next_moment(acted_on ? SHARED_PERIOD : LONE_PERIOD, now);
 	sleep_ns(dozing() ? DOZE_PERIOD : moment - now);
 }
@@ -138,7 +138,7 @@ static void ask_to_be_punctual(void)
 
 static void read_standing_orders(void)
 {
-	always_paced = page->thread_permille && page->thread_permille < 1000 && slots_used(page) > 1;
+	always_paced = page->thread_permille && page->thread_permille < 1000;
 	always_checked = page->overdrawn != 0;
 	if (dying)
 		always_checked = true;

@@ -82,6 +82,36 @@ func TestThreadsCannotRefillAHeldJobsQueue(t *testing.T) {
 	}
 }
 
+func TestUnderMPSAFirstProcessCannotQueueWorkForEver(t *testing.T) {
+	const kernels = 4
+	j := newJob(t, meter.Settings{ThreadCap: 0.5})
+	c := j.process()
+	c.setKernel(300 * time.Millisecond)
+	c.ok(slices.Repeat([]string{launch("0")}, kernels)...)
+	if done := j.finished(); done < kernels-2 {
+		t.Errorf("%d kernels were queued at once", kernels-done)
+	}
+}
+
+func TestStreamsThatJoinLateNeedNotWaitForTheFirstOnesBatches(t *testing.T) {
+	j := newJob(t, meter.Settings{})
+	j.order(meter.Order{Quota: time.Second})
+	c := j.process()
+	c.setKernel(10 * time.Microsecond)
+	for range 400 { // to open the window
+		c.ok(launch("0"))
+	}
+	c.ok("cuCtxSynchronize")
+	before := j.finished()
+	c.setKernel(500 * time.Millisecond)
+	for range 8 {
+		c.ok("cuStreamCreate &6 1", launch("$6"))
+	}
+	if done := j.finished() - before; done > 0 {
+		t.Errorf("a stream waited until %d kernels of other streams were done", done)
+	}
+}
+
 func TestUnderMPSAJobsProcessesShareItsCap(t *testing.T) {
 	for percent, wantTurns := range map[string]bool{"50": true, "25": false} {
 		j := newJob(t, meter.Settings{ThreadCap: 0.5})
