@@ -49,6 +49,9 @@ mps:
 timeslice:
   # The longest turn that a job's bursts can earn it. 0 is the built-in value. (restart)
   max_quota: 0
+  # The time that a GPU loses when it turns to another process. It is left out of jobs' busy figures;
+  # guarantees do not depend on it. `cotenant selftest --only timeslice.switch` measures it. (restart)
+  switch_cost: 100us
 
 mig:
   # How long a job waits in place for room. Then a batch job goes back to the queue, and srun fails.

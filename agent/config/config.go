@@ -69,7 +69,8 @@ func (m MPS) IsSafe() bool { return m.AcceptSharedFaults && (m.MultiUser || m.On
 
 // Timeslice tunes the token scheduler.
 type Timeslice struct {
-	MaxQuota time.Duration `mapstructure:"max_quota"`
+	MaxQuota   time.Duration `mapstructure:"max_quota"`
+	SwitchCost time.Duration `mapstructure:"switch_cost"`
 }
 
 // MIG is how instances are placed, and what happens when there is no room for one.
@@ -123,6 +124,7 @@ func Defaults() Config {
 		},
 		CPU:        cpuDefaults(),
 		MPS:        MPS{Control: "nvidia-cuda-mps-control"},
+		Timeslice:  Timeslice{SwitchCost: 100 * time.Microsecond},
 		MIG:        MIG{BatchWait: 5 * time.Second, SrunWait: 30 * time.Second, Patience: 5 * time.Minute},
 		Interposer: Interposer{Enabled: true, MIG: true},
 		Pack:       packDefaults(),

@@ -138,6 +138,7 @@ func (c *Config) validate() []error {
 		within("memory.context_reserve", c.Memory.ContextReserve, 0, maxContextReserve),
 		within("memory.max_growths", c.Memory.MaxGrowths, 0, 10),
 		within("timeslice.max_quota", c.Timeslice.MaxQuota, 0, time.Second),
+		within("timeslice.switch_cost", c.Timeslice.SwitchCost, 0, time.Millisecond),
 		within("mig.batch_wait", c.MIG.BatchWait, 0, 5*time.Minute),
 		within("mig.srun_wait", c.MIG.SrunWait, 0, 5*time.Minute),
 	}

@@ -3,6 +3,9 @@ package timeslice
 import "math"
 
 const (
+	gpuSlice      = 0.002 // how long the GPU stays with a context while others wait
+	mostSwitching = 0.5
+
 	aloneBelow = 0.1 // a job ran alone if its neighbours were pending for less than this part of a step
 
 	// A job is dense while it is idle for little of the time that it may run. Behind a neighbour any job
@@ -13,7 +16,7 @@ const (
 	soloMemory    = 0.5   // seconds alone over which the cost of a launch is learnt
 	soloEvidence  = 0.008 // and how many are needed before it is used
 	drainMemory   = 0.05  // a job keeps running dry if it did so within this time
-	shortLaunch   = 0.004 // longer kernels use up their turns on the GPU
+	shortBurst    = 0.004 // longer bursts use up their turns on the GPU
 	maxUnfinished = 0.1
 	halfASample   = 0.0005
 
@@ -28,10 +31,11 @@ type profile struct {
 	idleShare float64
 	dense     bool
 
-	sinceDry                         float64
-	soloTime, soloBusy, soloLaunches float64
-	unfinished                       float64 // estimated work launched and not yet attributed
-	unverified, probeLeft            float64
+	sinceDry                 float64
+	soloTime, soloBusy       float64
+	soloLaunches, soloBursts float64
+	unfinished               float64 // estimated work launched and not yet attributed
+	unverified, probeLeft    float64
 }
 
 func newProfile() profile {
@@ -40,7 +44,7 @@ func newProfile() profile {
 
 // runsDry says that the job leaves its turns on the GPU early, so that it gets less than an even part.
 func (p *profile) runsDry() bool {
-	return p.sinceDry < drainMemory && p.soloTime > soloEvidence && p.busyAlone() < shortLaunch*p.soloLaunches
+	return p.sinceDry < drainMemory && p.soloTime > soloEvidence && p.busyAlone() < shortBurst*p.soloBursts && p.soloLaunches > 0
 }
 
 // busyAlone allows for a job so light that no sample has caught it yet.
@@ -56,7 +60,7 @@ type portion struct {
 // attribute divides a step among the jobs. Time in which one job was pending is its own. Time in
 // which several were goes evenly to their contexts, as the GPU's round robin gives it. But a job
 // that keeps running dry gets no more than its launches cost when it is alone.
-func attribute(dt float64, tenants []*tenant) {
+func attribute(dt, switchCost float64, tenants []*tenant) {
 	portions, crowded := overlap(dt, tenants)
 	var weights, totalPending float64
 	for _, p := range portions {
@@ -78,20 +82,53 @@ func attribute(dt float64, tenants []*tenant) {
 		fullWeights += p.weight
 	}
 
+	for i := range portions {
+		if p := &portions[i]; p.weight > 0 {
+			p.shared = min(p.shared+forgone*p.weight/fullWeights, p.pending-p.alone)
+		}
+	}
+	switching := switchingPart(switchCost, portions, tenants)
+
 	for i, t := range tenants {
 		p := portions[i]
 		if p.weight > 0 {
-			p.shared += forgone * p.weight / fullWeights
+			p.shared *= 1 - switching
 		}
 		t.settle(dt, p.pending, min(p.alone+p.shared, p.pending))
 		switch alone := totalPending-p.pending < aloneBelow*dt; {
 		case p.pending == 0 && t.Launches == 0 && !t.Wanting:
 			t.learn(dt, 0, true) // a rest is real, whoever else runs
-		case !t.Hold:
+		case !t.isRestrained():
 			t.learn(dt, p.pending, alone)
 			t.planProbe(dt, p, alone)
+		case !t.Hold:
+			t.planProbe(dt, p, false)
 		}
 	}
+}
+
+// switchingPart is how much of the shared time that went to jobs with full slices was lost to switches.
+// In each round of the GPU, every pending context costs one switch.
+func switchingPart(switchCost float64, portions []portion, tenants []*tenant) float64 {
+	var contexts, full, shared, bursts float64
+	for i, p := range portions {
+		if p.pending == p.alone {
+			continue
+		}
+		contexts++
+		if p.weight > 0 {
+			full, shared = full+1, shared+p.shared
+		} else {
+			bursts = max(bursts, float64(tenants[i].Bursts)*(1-p.alone/p.pending))
+		}
+	}
+	if shared == 0 {
+		return 0
+	}
+	// A short burst arrives in the middle of a slice, and so makes a shorter round.
+	rounds := shared / (full*gpuSlice + contexts*switchCost)
+	rounds = clamp(bursts, rounds, 2*rounds)
+	return min(rounds*contexts*switchCost/shared, mostSwitching)
 }
 
 // overlap takes jobs to be pending independently within a step, and returns the time in which several were.
@@ -135,16 +172,19 @@ func (t *tenant) boundByLaunches(dt float64, p portion) float64 {
 	return given
 }
 
+// isRestrained says that the job's idle time may be our doing.
+func (t *tenant) isRestrained() bool { return t.Hold || t.Rest > 0 }
+
 // settle works out the job's progress: the time that it would have needed alone for what it did.
 func (t *tenant) settle(dt, pending, own float64) {
 	t.own, t.Behind = own, seconds(pending-own)
 	idle := dt - pending
-	if t.Hold && t.Wanting {
+	if t.isRestrained() && t.Wanting {
 		t.Held, idle = seconds(idle), 0
 	}
 	t.progress = own + idle
 	// A job whose host runs ahead of the GPU loses nothing while its kernels wait.
-	if t.runsDry() && !t.Hold {
+	if t.runsDry() && !t.isRestrained() {
 		t.progress = clamp(own*t.soloTime/t.busyAlone(), t.progress, dt)
 	}
 	t.Lost = seconds(dt - t.progress)
@@ -178,6 +218,10 @@ func (t *tenant) learn(dt, pending float64, alone bool) {
 		keep := math.Exp(-dt / soloMemory)
 		t.soloTime = t.soloTime*keep + dt
 		t.soloBusy = t.soloBusy*keep + pending
+		t.soloBursts = t.soloBursts*keep + float64(t.Bursts)
+		if t.RanDry && t.Bursts == 0 {
+			t.soloBursts++
+		}
 		t.soloLaunches = t.soloLaunches*keep + float64(t.Launches)
 	}
 }

@@ -25,11 +25,16 @@ func (t *tenant) presses(debtor *tenant) bool {
 	return c != nil && c.enforced && !debtor.Collective && (t.Wanting || t.idleFor < t.patience(debtor))
 }
 
-func (t *tenant) updateClaims(dt float64, tenants []*tenant) {
-	progress := t.progress
-	if t.overLimit() {
-		progress = dt // nobody else is to blame
+// fairProgress counts a job that waits for its own limit or debt as running, since nobody else is to blame.
+func (t *tenant) fairProgress(dt float64) float64 {
+	if t.overLimit() || t.Rest > 0 {
+		return dt
 	}
+	return t.progress
+}
+
+func (t *tenant) updateClaims(dt float64, tenants []*tenant) {
+	progress := t.fairProgress(dt)
 	for _, other := range tenants {
 		if other == t {
 			continue
@@ -38,10 +43,6 @@ func (t *tenant) updateClaims(dt float64, tenants []*tenant) {
 		if c == nil {
 			c = &claim{}
 			t.claims[other] = c
-		}
-		if other.Collective {
-			*c = claim{}
-			continue
 		}
 		// The token settles what dense jobs owe each other, but a debt outlasts their being dense.
 		if t.takesTurns() && other.takesTurns() {
@@ -52,14 +53,20 @@ func (t *tenant) updateClaims(dt float64, tenants []*tenant) {
 		// Only waiting earns a claim, and only overuse takes it far.
 		threshold := other.quota / other.Share
 		ceiling := max(c.amount, 2*threshold)
-		if other.overuses() {
+		if other.overuses() || other.Collective {
 			ceiling = maxDebt / other.Share
 		}
 		floor := -claimSlack / max(t.Share, other.Share)
 		if opposite := other.claims[t]; opposite != nil {
 			floor -= max(opposite.amount, 0)
 		}
-		change := min(other.own/other.Share-progress/t.Share, (dt-progress)*(1/t.Share+1/other.Share))
+		// A neighbour with short gaps uses little, but its switches cost this job much. So the job may also
+		// ask to progress as well as that neighbour does, up to its guarantee.
+		due := other.own / other.Share
+		if other.Wanting {
+			due += dt * max(min(other.speed/other.Share, 1)-other.use/other.Share, 0)
+		}
+		change := min(due-progress/t.Share, (dt-progress)*(1/t.Share+1/other.Share))
 		c.amount = clamp(c.amount+change, floor, ceiling)
 		c.enforced = c.amount > threshold || c.enforced && c.amount > 0
 	}

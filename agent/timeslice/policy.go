@@ -15,6 +15,7 @@ type Job struct {
 	Pending  time.Duration // with unfinished launches
 	Contexts time.Duration // the same, summed over its processes
 	Launches uint64
+	Bursts   uint64        // that ended
 	RanDry   bool          // a burst ended
 	Merged   time.Duration // its latest merged burst
 	Wanting  bool          // now
@@ -25,6 +26,8 @@ type Verdict struct {
 	Hold     bool
 	Quota    time.Duration // 0 lets it queue any amount of work
 	Favoured bool          // another is held for it, so step as soon as it falls idle
+	First    bool          // it goes first, so step as soon as it begins a burst
+	Rest     time.Duration // its pause for each launch, which stands in for holds
 
 	Behind, Held time.Duration
 	Lost         time.Duration // the step, less the job's progress
@@ -48,14 +51,17 @@ const (
 )
 
 // Fair is cotenant's policy. It leaves jobs to the GPU's own time slicing, which fills their gaps,
-// and holds one back for four reasons only:
+// and holds one back for five reasons only:
 //   - it is at its limit;
-//   - it has used more of the GPU, per share, than a waiting neighbour has progressed;
-//   - it is dense, and another dense job has the token;
-//   - a neighbour needs a moment alone to be measured.
+//   - a waiting neighbour has progressed less than its share, or less per share than this job has used;
+//   - it is dense, or side by side does not pay, and another such job has the token;
+//   - a neighbour needs a moment alone to be measured;
+//   - a light job has a burst.
 type Fair struct {
 	minQuota, maxQuota float64
+	switchCost         float64
 	tenants            map[string]*tenant
+	crowding           crowding
 	holder             *tenant
 	turn               float64 // how long the holder has had the token
 }
@@ -65,6 +71,10 @@ type tenant struct {
 	Verdict
 	profile
 	burstPredictor
+	habits
+	cost     launchCost
+	crowded  bool // it takes turns for now, although it has gaps
+	launched bool // ever
 
 	own, progress float64 // in the last step
 	idleFor       float64
@@ -77,18 +87,24 @@ type tenant struct {
 // NewFair makes a policy for one GPU.
 func NewFair(options Options) *Fair {
 	options = options.withDefaults()
-	return &Fair{minQuota: options.MinQuota.Seconds(), maxQuota: options.MaxQuota.Seconds(), tenants: map[string]*tenant{}}
+	return &Fair{
+		minQuota: options.MinQuota.Seconds(), maxQuota: options.MaxQuota.Seconds(), switchCost: options.SwitchCost.Seconds(),
+		tenants: map[string]*tenant{},
+	}
 }
 
 // Step charges the time that has passed, and decides who waits.
 func (f *Fair) Step(elapsed time.Duration, jobs []Job) []Verdict {
 	tenants := f.admit(jobs)
 	if dt := elapsed.Seconds(); dt > 0 {
-		attribute(dt, tenants)
+		attribute(dt, f.switchCost, tenants)
 		for _, t := range tenants {
 			t.predict(dt, t.Job, f.minQuota, f.maxQuota)
 			t.keepTime(dt)
+			t.follow(dt, t.own, t.progress, t.Job)
+			t.cost.add(t.own, t.Launches)
 		}
+		f.crowding.judge(dt, tenants)
 		for _, t := range tenants {
 			t.updateClaims(dt, tenants)
 		}
@@ -128,17 +144,17 @@ func (f *Fair) admit(jobs []Job) []*tenant {
 
 func (t *tenant) keepTime(dt float64) {
 	t.allowance = clamp(t.allowance+t.Limit*dt-t.own, -maxDebt, t.Limit*limitBurst)
-	if t.idleFor += dt; t.Wanting {
+	if t.idleFor += dt; t.Wanting || t.Launches > 0 {
 		t.idleFor = 0
 	}
 	if t.sinceLaunch += t.Pending.Seconds(); t.Launches > 0 {
-		t.sinceLaunch = 0
+		t.sinceLaunch, t.launched = 0, true
 	}
 }
 
-func (t *tenant) overLimit() bool { return t.Limit < 1 && t.allowance < 0 && !t.Collective }
+func (t *tenant) overLimit() bool { return t.Limit < 1 && t.allowance < 0 }
 
-func (t *tenant) takesTurns() bool { return t.dense && !t.Collective }
+func (t *tenant) takesTurns() bool { return (t.dense || t.crowded) && !t.Collective }
 
 // advanceVirtualTime charges dense jobs, for overuse too. Idling is progress, so it saves nothing up.
 // Any other job is kept where its claims put it, so that debts survive its becoming dense.
@@ -167,25 +183,24 @@ func (f *Fair) advanceVirtualTime(dt float64, tenants []*tenant) {
 
 func (f *Fair) decide(tenants []*tenant) {
 	for _, t := range tenants {
-		t.Hold, t.Favoured, t.Quota = t.overLimit(), false, 0
-		switch {
-		case t.Collective:
-		case len(tenants) == 1 && t.Limit == 1:
+		t.Hold, t.Favoured, t.First, t.Quota = t.overLimit() && !t.Collective, false, false, seconds(t.quota)
+		if len(tenants) == 1 && t.Limit == 1 {
 			t.Quota = loneQuota
-		default:
-			t.Quota = seconds(t.quota)
+		}
+		if t.Rest = 0; t.Collective && t.probeLeft == 0 {
+			t.Rest = seconds(t.rest(tenants))
 		}
 	}
-	if grantProbe(tenants) {
-		return
+	if !grantProbe(tenants) {
+		enforceClaims(tenants)
+		f.passToken(tenants)
 	}
-	enforceClaims(tenants)
-	f.passToken(tenants)
+	putLightJobsFirst(tenants)
 }
 
 // grantProbe gives the GPU, briefly, to a job whose use cannot be told from its waiting.
 func grantProbe(tenants []*tenant) bool {
-	i := slices.IndexFunc(tenants, func(t *tenant) bool { return t.probeLeft > 0 && t.Wanting && !t.Hold })
+	i := slices.IndexFunc(tenants, func(t *tenant) bool { return t.probeLeft > 0 && t.idleFor < drainMemory && !t.Hold })
 	if i < 0 {
 		return false
 	}

@@ -33,7 +33,7 @@ func limited(job sim.Job, limit float64) sim.Job {
 const length = 20 * time.Second
 
 func simulate(jobs ...sim.Job) []sim.Result {
-	return sim.Run(timeslice.NewFair(timeslice.Options{}), length, jobs...)
+	return sim.Run(timeslice.NewFair(timeslice.Options{SwitchCost: 25 * us}), length, jobs...)
 }
 
 func part(d time.Duration) float64 { return d.Seconds() / length.Seconds() }
@@ -224,7 +224,7 @@ func TestSomebodyAlwaysRunsAndCollectivesAlwaysDo(t *testing.T) {
 		running := false
 		for i, verdict := range policy.Step(elapsed, jobs) {
 			running = running || jobs[i].Wanting && !verdict.Hold
-			if jobs[i].Collective && (verdict.Hold || verdict.Quota > 0) || verdict.Behind < 0 || verdict.Behind > elapsed {
+			if jobs[i].Collective && verdict.Hold || verdict.Behind < 0 || verdict.Behind > elapsed {
 				t.Fatalf("step %d: %+v for %+v", step, verdict, jobs[i])
 			}
 		}

@@ -19,7 +19,10 @@ import (
 type Options struct {
 	MinQuota time.Duration // 20 ms
 	MaxQuota time.Duration // 50 ms: the longest turn that a job's bursts can earn it
-	Policy   Policy        // NewFair with these options
+	// SwitchCost is the time that the GPU loses each time it turns to another context. That time
+	// is nobody's use. The guarantees do not depend on it, but the jobs' busy figures do.
+	SwitchCost time.Duration
+	Policy     Policy // NewFair with these options
 	// Warn is told when an idle job will give way only at the next step, and why. It may be nil.
 	Warn func(error)
 }
@@ -103,8 +106,8 @@ func (s *Scheduler) Add(id string, page *meter.Page, share, limit float64) {
 	s.nudge()
 }
 
-// SetCollective marks a job whose processes work in step with others on other GPUs. It is never
-// held, so its limit is not in force, and its neighbours are sure only of an even part of the GPU.
+// SetCollective marks a job whose processes work in step with others on other GPUs. It is kept to
+// its share and its limit by short pauses, and never held.
 func (s *Scheduler) SetCollective(id string, collective bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -242,6 +245,7 @@ func (m *member) observe(now time.Time, elapsed time.Duration) Job {
 	job.Pending = min(max(activity.Pending-m.seen.Pending, 0), elapsed)
 	job.Contexts = min(max(activity.Contexts-m.seen.Contexts, job.Pending), job.Pending*meter.Slots)
 	job.Launches = min(activity.Launches-min(m.seen.Launches, activity.Launches), uint64(elapsed))
+	job.Bursts = min(activity.Bursts-min(m.seen.Bursts, activity.Bursts), job.Launches+1)
 	job.RanDry = activity.Bursts != m.seen.Bursts
 	job.Merged, job.Wanting = activity.Merged, activity.Wanting
 	if job.Wanting || job.Launches > 0 {
@@ -259,7 +263,8 @@ func (m *member) command(job Job, verdict Verdict) {
 	if m.recentPending > 0 {
 		waits.BehindShare = m.recentBehind / m.recentPending
 	}
-	_ = m.page.Command(meter.Order{Hold: verdict.Hold, Quota: verdict.Quota, Ring: verdict.Favoured}, waits) // as in Add
+	order := meter.Order{Hold: verdict.Hold, Quota: verdict.Quota, Ring: verdict.Favoured, Call: verdict.First, Rest: verdict.Rest}
+	_ = m.page.Command(order, waits) // Page.Read reports a damaged page.
 }
 
-func (m *member) free() { _ = m.page.Command(meter.Order{}, meter.Waits{}) } // as in Add
+func (m *member) free() { _ = m.page.Command(meter.Order{}, meter.Waits{}) } // Page.Read reports a damaged page.

@@ -87,7 +87,7 @@ func TestAnIdleTenantIsNotCreditedWithItsNeighboursWork(t *testing.T) {
 	await(t, r, "80% and nothing", func(uses []rig.Use) bool { return near(uses[0].Metered, 0.8) && uses[1].Metered == 0 })
 }
 
-func TestALimitHoldsUntilTheJobIsCollectiveOrRemoved(t *testing.T) {
+func TestALimitHoldsForAnyJobUntilItIsRemoved(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, nil)
 	start(t, r, limited(queueing(0.25, 2*ms), 0.4))
@@ -102,7 +102,28 @@ func TestALimitHoldsUntilTheJobIsCollectiveOrRemoved(t *testing.T) {
 	collective := limited(queueing(0.25, 2*ms), 0.4)
 	collective.Collective = true
 	start(t, r, collective)
-	await(t, r, "a free collective", gets(1))
+	await(t, r, "the limit of a job that spans nodes", gets(0.4))
+}
+
+func TestNeighboursThatOnceEscapedAreHeld(t *testing.T) {
+	t.Parallel()
+	plain := sim.Neighbour{Share: 0.25, Nodes: 1, Processes: 1, Threads: 1, Streams: 1, Kernel: 5 * ms}
+	for name, change := range map[string]func(*sim.Neighbour){
+		"threads":           func(n *sim.Neighbour) { n.Threads, n.Kernel, n.SyncEvery = 16, 20*ms, 1 },
+		"destroyed streams": func(n *sim.Neighbour) { n.TempStreams = true },
+		"blocking copies":   func(n *sim.Neighbour) { n.SyncEvery, n.BlockingCopy = 20, true },
+		"nodes and streams": func(n *sim.Neighbour) { n.Nodes, n.Streams, n.Kernel = 2, 2, 200*us },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, neighbour := newRig(t, nil), plain
+			change(&neighbour)
+			if _, err := r.StartNeighbour(neighbour, 0, rig.Collective{}); err != nil {
+				t.Fatal(err)
+			}
+			start(t, r, queueing(0.75, 2*ms))
+			await(t, r, "the shares", func(uses []rig.Use) bool { return near(uses[0].Busy, 0.25) && near(uses[1].Busy, 0.72) })
+		})
+	}
 }
 
 // favouring asks a lone job to ring. With no quota, it is otherwise looked at only once a second.

@@ -3,10 +3,12 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,13 +19,16 @@ import (
 	"cotenant/agent/timeslice"
 	"cotenant/agent/timeslice/sim"
 	"cotenant/sandbox/bench/rig"
+	"cotenant/sandbox/emu"
 )
 
 type bench struct {
-	bin, timelines string
-	scale          float64
-	verbose        bool
-	missed         int
+	bin, timelines           string
+	scale                    float64
+	verbose                  bool
+	missed                   int
+	seeds, firstSeed, atOnce int
+	onlySeeds                string
 }
 
 type benchCase struct {
@@ -41,6 +46,8 @@ var cases = []benchCase{
 	{"slowdown", (*bench).slowdown},
 	{"simulated-pairs", (*bench).simulatedPairs},
 	{"pairs", (*bench).pairs},
+	{"collectives", (*bench).collectives},
+	{"neighbours", (*bench).neighbours},
 }
 
 func main() {
@@ -53,7 +60,11 @@ func main() {
 	flag.StringVar(&b.bin, "bin", "bin", "the folder that make fills")
 	flag.StringVar(&b.timelines, "timelines", "../shared/data/kernel-timelines", "the folder of kernel timelines")
 	flag.Float64Var(&b.scale, "scale", 1, "multiplies the length of timed runs; the targets are for 1")
-	flag.BoolVar(&b.verbose, "v", false, "print every run on timelines")
+	flag.BoolVar(&b.verbose, "v", false, "print every run")
+	flag.IntVar(&b.seeds, "seeds", 200, "how many neighbours to generate")
+	flag.IntVar(&b.firstSeed, "first-seed", 1, "the seed of the first")
+	flag.StringVar(&b.onlySeeds, "only-seeds", "", "these seeds instead, separated by commas")
+	flag.IntVar(&b.atOnce, "at-once", 4*runtime.NumCPU(), "how many of them may run at once, each on a GPU of its own")
 	flag.Parse()
 
 	raisePriority()
@@ -101,17 +112,30 @@ func (b *bench) scaled(length time.Duration) time.Duration {
 
 // setup says how jobs are run. The zero value is cotenant's way.
 type setup struct {
-	bare   bool // no interposer and no scheduler
-	policy timeslice.Policy
+	bare       bool // no interposer and no scheduler
+	mps        bool // jobs are capped at their shares, with no scheduler
+	policy     timeslice.Policy
+	switchCost time.Duration // cheapSwitch if 0
+	fabric     string
 }
 
+// The cost of a switch between contexts is not known, and these are the ends of its plausible range.
+const cheapSwitch, dearSwitch = 25 * us, 220 * us
+
+var switchCosts = []time.Duration{cheapSwitch, dearSwitch}
+
 func (b *bench) with(s setup, jobs []sim.Job, use func(*rig.Rig, []*rig.Job) error) (err error) {
-	r, err := rig.New(b.bin, s.policy)
+	r, err := rig.NewWith(b.bin, rig.Options{Policy: s.policy, Fabric: s.fabric, Driver: emu.Settings{SwitchCost: cmp.Or(s.switchCost, cheapSwitch)}})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, r.Close()) }()
-	if r.Bare = s.bare; !s.bare {
+	r.Bare = s.bare
+	if s.mps {
+		if err := r.UseMPS(); err != nil {
+			return err
+		}
+	} else if !s.bare {
 		r.Schedule()
 	}
 	started := make([]*rig.Job, len(jobs))

@@ -1,7 +1,9 @@
-PRODUCTS += bin/emu/replay
+PRODUCTS += bin/emu/replay bin/emu/neighbour
 
-bin/emu/replay: sandbox/bench/replay/replay.c bin/emu/libcuda.so
-	$(CC) $(CFLAGS) $(LDFLAGS) -pthread -o $@ $< -Lbin/emu -lcuda
+bin/emu/replay: sandbox/bench/replay/replay.c
+bin/emu/neighbour: sandbox/bench/neighbour/neighbour.c
+bin/emu/replay bin/emu/neighbour: bin/emu/libcuda.so
+	$(CC) $(CFLAGS) $(LDFLAGS) -pthread -o $@ $(filter %.c,$^) -Lbin/emu -lcuda
 
 # BENCH_FLAGS=-h lists the cases and options.
 .PHONY: bench-timeslice

@@ -55,6 +55,11 @@ func (b *bench) shares() error {
 		}
 		b.target("emulated", "shares "+mix.name, strings.Join(figures, "/")+"%", "within 3 points", met)
 	}
+	uses, err := b.watch(setup{}, 10*time.Second, bursting(0.75, 8, 500*us, 0), bursting(0.25, 8, 500*us, 0))
+	if err != nil {
+		return err
+	}
+	b.target("emulated", "a 75% job that syncs after 8 kernels of 500 µs, beside its like", percent(uses[0].Busy), "at least 72%", uses[0].Busy >= 0.72)
 	return nil
 }
 
@@ -75,20 +80,40 @@ func (b *bench) alone() error {
 }
 
 func (b *bench) latency() error {
-	const burst = 5 * ms
-	jobs := []sim.Job{bursting(0.25, 5, burst/5, 20*ms), queueing(0.75, 2*ms)}
-	return b.with(setup{}, jobs, func(_ *rig.Rig, started []*rig.Job) error {
+	for _, switchCost := range switchCosts {
+		for _, processes := range []int{1, 8} {
+			times, err := b.answerTimes(switchCost, processes)
+			if err != nil {
+				return err
+			}
+			median, tail := times[len(times)/2], times[len(times)*99/100]
+			b.target("emulated", fmt.Sprintf("5 ms requests beside %d busy processes, switches of %v", processes, switchCost),
+				fmt.Sprintf("%.1f and %.1f ms", median.Seconds()*1000, tail.Seconds()*1000),
+				"median 12 ms, 99th percentile 25 ms", median <= 12*ms && tail <= 25*ms)
+		}
+	}
+	return nil
+}
+
+func (b *bench) answerTimes(switchCost time.Duration, processes int) (times []time.Duration, err error) {
+	err = b.with(setup{switchCost: switchCost}, nil, func(r *rig.Rig, _ []*rig.Job) error {
+		busy := sim.Neighbour{Share: 0.5, Nodes: 1, Processes: processes, Threads: 1, Streams: 1, Kernel: 2 * ms, SyncEvery: 8}
+		if _, err := r.StartNeighbour(busy, 0, rig.Collective{}); err != nil {
+			return err
+		}
+		time.Sleep(settling)
+		server, err := r.Start(bursting(0.5, 5, ms, 50*ms))
+		if err != nil {
+			return err
+		}
 		time.Sleep(b.scaled(10 * time.Second))
-		bursts := started[0].Bursts()
-		if len(bursts) == 0 {
+		if times = server.Bursts(); len(times) == 0 {
 			return errors.New("no burst finished")
 		}
-		slices.Sort(bursts)
-		wait := bursts[len(bursts)*99/100] - burst
-		figure := fmt.Sprintf("%.1f ms of %d bursts", wait.Seconds()*1000, len(bursts))
-		b.target("emulated", "99th-percentile wait of 5 ms bursts beside 2 ms kernels", figure, "under 25 ms", wait < 25*ms)
+		slices.Sort(times)
 		return nil
 	})
+	return times, err
 }
 
 func (b *bench) metering() error {

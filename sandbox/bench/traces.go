@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"cotenant/agent/config"
 	"cotenant/agent/timeslice"
 	"cotenant/agent/timeslice/sim"
 	"cotenant/sandbox/bench/rig"
@@ -90,10 +91,10 @@ const (
 	schemes
 )
 
-func policyOf(scheme int) timeslice.Policy {
+func policyOf(scheme int, switchCost time.Duration) timeslice.Policy {
 	switch scheme {
 	case fair:
-		return timeslice.NewFair(timeslice.Options{})
+		return timeslice.NewFair(timeslice.Options{SwitchCost: config.Defaults().Timeslice.SwitchCost})
 	case fixedQuota, geminiQuota:
 		return newExclusive(scheme == geminiQuota)
 	}
@@ -101,7 +102,7 @@ func policyOf(scheme int) timeslice.Policy {
 }
 
 // runPair gives each job's speed, where 1 is its speed alone.
-type runPair func(policy timeslice.Policy, first, second timeline) ([2]float64, error)
+type runPair func(policy timeslice.Policy, switchCost time.Duration, first, second timeline) ([2]float64, error)
 
 func (b *bench) simulatedPairs() error {
 	timelines, err := b.load()
@@ -109,8 +110,8 @@ func (b *bench) simulatedPairs() error {
 		return err
 	}
 	length := b.scaled(18 * time.Second)
-	return b.comparePairs("simulated", timelines, func(policy timeslice.Policy, first, second timeline) ([2]float64, error) {
-		results := sim.Run(policy, length, first.job(), second.job())
+	return b.comparePairs("simulated", timelines, func(policy timeslice.Policy, switchCost time.Duration, first, second timeline) ([2]float64, error) {
+		results := sim.GPU{SwitchCost: switchCost}.Run(policy, length, first.job(), second.job())
 		return [2]float64{results[0].Progress.Seconds() / length.Seconds(), results[1].Progress.Seconds() / length.Seconds()}, nil
 	})
 }
@@ -129,8 +130,8 @@ func (b *bench) pairs() error {
 		}
 		alone[t.name] = t.length().Seconds() / typical(parts).Seconds()
 	}
-	return b.comparePairs("emulated", timelines, func(policy timeslice.Policy, first, second timeline) ([2]float64, error) {
-		uses, err := b.watch(setup{bare: policy == nil, policy: policy}, 6*baseQuota, first.job(), second.job())
+	return b.comparePairs("emulated", timelines, func(policy timeslice.Policy, switchCost time.Duration, first, second timeline) ([2]float64, error) {
+		uses, err := b.watch(setup{bare: policy == nil, policy: policy, switchCost: switchCost}, 6*baseQuota, first.job(), second.job())
 		if err != nil {
 			return [2]float64{}, err
 		}
@@ -139,14 +140,19 @@ func (b *bench) pairs() error {
 }
 
 func (b *bench) comparePairs(label string, timelines []timeline, run runPair) error {
+	return errors.Join(b.compareSchemes(label, timelines, run, cheapSwitch, schemes), b.compareSchemes(label, timelines, run, dearSwitch, fair+1))
+}
+
+// compareSchemes runs the schemes up to, and not including, the last one.
+func (b *bench) compareSchemes(label string, timelines []timeline, run runPair, switchCost time.Duration, last int) error {
 	var totals [schemes]float64
 	slowest := [schemes]float64{1, 1, 1, 1}
 	pairs := len(timelines) * (len(timelines) - 1) / 2
 	for i, first := range timelines {
 		for _, second := range timelines[i+1:] {
 			var speeds [schemes][2]float64
-			for scheme := range schemes {
-				pair, err := run(policyOf(scheme), first, second)
+			for scheme := range last {
+				pair, err := run(policyOf(scheme, switchCost), switchCost, first, second)
 				if err != nil {
 					return err
 				}
@@ -155,17 +161,20 @@ func (b *bench) comparePairs(label string, timelines []timeline, run runPair) er
 				slowest[scheme] = min(slowest[scheme], pair[0], pair[1])
 			}
 			if b.verbose {
-				note(label, first.name+" + "+second.name, fmt.Sprintf("%.2f", speeds))
+				note(label, first.name+" + "+second.name, fmt.Sprintf("%.2f", speeds[:last]))
 			}
 		}
 	}
-	for scheme, name := range [schemes]string{"no scheduler", "cotenant", "fixed 300 ms quota", "Gemini's quota rule"} {
-		note(label, fmt.Sprintf("total speed, mean of %d pairs: %s", pairs, name),
+	for scheme, name := range []string{"no scheduler", "cotenant", "fixed 300 ms quota", "Gemini's quota rule"}[:last] {
+		note(label, fmt.Sprintf("total speed of %d pairs, switches of %v: %s", pairs, switchCost, name),
 			fmt.Sprintf("%.3f; slowest job %.2f", totals[scheme], slowest[scheme]))
 	}
-	gain, kept := totals[fair]/totals[fixedQuota]-1, totals[fair]/totals[unscheduled]
-	b.target(label, "throughput above the fixed quota", percent(gain), "at least 30%", gain >= 0.30)
+	kept := totals[fair] / totals[unscheduled]
 	b.target(label, "throughput as a part of that with no scheduler", percent(kept), "at least 97%", kept >= 0.97)
-	note(label, "throughput above Gemini's quota rule", percent(totals[fair]/totals[geminiQuota]-1))
+	if last == schemes {
+		gain := totals[fair]/totals[fixedQuota] - 1
+		b.target(label, "throughput above the fixed quota", percent(gain), "at least 30%", gain >= 0.30)
+		note(label, "throughput above Gemini's quota rule", percent(totals[fair]/totals[geminiQuota]-1))
+	}
 	return nil
 }

@@ -3,6 +3,7 @@
 package sim
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"slices"
 	"strconv"
@@ -11,15 +12,10 @@ import (
 	"cotenant/agent/timeslice"
 )
 
+// The GPU gives each context with work a slice in turn. Both figures are assumptions.
 const (
-	// The GPU gives each context with work a slice in turn. Both figures are assumptions.
-	slice      = 2 * time.Millisecond
-	switchCost = 25 * time.Microsecond
-	queueDepth = 1024
-
-	// As in agent/interposer.
-	samplePeriod = time.Millisecond
-	largestBatch = 512
+	slice             = 2 * time.Millisecond
+	defaultSwitchCost = 25 * time.Microsecond
 )
 
 // Step is one launch of a program, which repeats its steps for ever.
@@ -34,6 +30,8 @@ type Job struct {
 	Share, Limit float64
 	Collective   bool
 	Steps        []Step
+	// Each thread of each process runs the steps by itself. 0 means 1.
+	Processes, Threads int
 }
 
 // Result is what one job got.
@@ -44,173 +42,118 @@ type Result struct {
 	Progress time.Duration // host and kernel time of the steps that it launched
 }
 
-type process struct {
-	Job
-	Result
-	next    int           // step
-	readyAt time.Duration // of its launch
-	syncing bool
-	queue   []time.Duration
-
-	verdict   timeslice.Verdict
-	seen      timeslice.Job
-	sampleAt  time.Duration
-	pending   bool // at the last sample
-	launches  uint64
-	burstFrom time.Duration
+// GPU is a model of the hardware.
+type GPU struct {
+	SwitchCost time.Duration // lost each time that it turns to another context; 25 µs if 0
 }
 
 type world struct {
-	processes []*process
-	policy    timeslice.Policy
-	random    *rand.Rand
-	now       time.Duration
+	GPU
+	jobs   []*job
+	policy timeslice.Policy
+	random *rand.Rand
+	now    time.Duration
 
-	running            int
+	running            int // the job whose context is on the GPU
+	process            int // and which of its processes that is
 	switchEnd, turnEnd time.Duration
 	lastStep, nextStep time.Duration
 }
 
-// Run simulates the jobs for a length of time. With a nil policy there is no scheduler.
+// Run simulates the jobs on a GPU with cheap switches.
 func Run(policy timeslice.Policy, length time.Duration, jobs ...Job) []Result {
-	w := &world{policy: policy, random: rand.New(rand.NewPCG(1, 2))}
-	for i, job := range jobs {
-		terms := timeslice.Job{ID: strconv.Itoa(i), Share: job.Share, Limit: job.Limit, Collective: job.Collective}
-		if terms.Limit == 0 {
-			terms.Limit = 1
-		}
-		w.processes = append(w.processes, &process{Job: job, seen: terms, readyAt: job.Steps[0].Host})
+	return GPU{}.Run(policy, length, jobs...)
+}
+
+// Run simulates the jobs for a length of time. With a nil policy there is no scheduler, and a job
+// with several processes still has only one at a time on the GPU.
+func (g GPU) Run(policy timeslice.Policy, length time.Duration, jobs ...Job) []Result {
+	g.SwitchCost = cmp.Or(g.SwitchCost, defaultSwitchCost)
+	w := &world{GPU: g, policy: policy, random: rand.New(rand.NewPCG(1, 2))}
+	for i, terms := range jobs {
+		w.jobs = append(w.jobs, newJob(strconv.Itoa(i), terms))
 	}
 	for w.now < length {
 		if w.now >= w.nextStep {
 			w.schedule()
 		}
 		until := length
-		for _, p := range w.processes {
-			p.launch(w.now)
-			if w.now >= p.sampleAt {
-				w.sample(p)
+		for _, j := range w.jobs {
+			began := j.launch(w.now)
+			fellIdle := w.now >= j.sampleAt && j.sample(w.now, w.random)
+			if began && j.verdict.First || fellIdle && j.verdict.Favoured {
+				w.nextStep = min(w.nextStep, max(w.now+bellDelay, w.lastStep+time.Millisecond))
 			}
-			until = min(until, p.sampleAt)
-			if p.readyAt > w.now {
-				until = min(until, p.readyAt)
-			}
+			until = min(until, j.nextEvent(w.now))
 		}
 		w.execute(min(until, w.nextStep))
 	}
 	results := make([]Result, len(jobs))
-	for i, p := range w.processes {
-		results[i] = p.Result
+	for i, j := range w.jobs {
+		results[i] = j.Result
 	}
 	return results
 }
 
 func (w *world) schedule() {
 	elapsed := w.now - w.lastStep
-	tick := timeslice.TickFor(len(w.processes))
+	tick := timeslice.TickFor(len(w.jobs))
 	w.lastStep, w.nextStep = w.now, w.now.Truncate(tick)+tick
 	if w.policy == nil {
 		return
 	}
-	var jobs []timeslice.Job
-	for _, p := range w.processes {
-		p.seen.Contexts = p.seen.Pending
-		jobs = append(jobs, p.seen)
+	var seen []timeslice.Job
+	for _, j := range w.jobs {
+		j.seen.Contexts = j.seen.Pending
+		seen = append(seen, j.seen)
 	}
-	for i, verdict := range w.policy.Step(elapsed, jobs) {
-		p := w.processes[i]
-		p.verdict = verdict
-		p.Metered += p.seen.Pending - verdict.Behind
-		p.Held += verdict.Held
-		p.seen.Pending, p.seen.Launches, p.seen.RanDry = 0, 0, false
-	}
-}
-
-func (p *process) launch(now time.Duration) {
-	for p.readyAt <= now && !p.verdict.Hold && !p.syncing && !p.queueIsFull() {
-		step := p.Steps[p.next]
-		p.next = (p.next + 1) % len(p.Steps)
-		p.queue = append(p.queue, step.Kernel)
-		p.launches++
-		p.Progress += step.Host + step.Kernel
-		p.syncing = step.Sync
-		p.readyAt = now + p.Steps[p.next].Host
-	}
-}
-
-func (p *process) queueIsFull() bool {
-	if p.verdict.Quota == 0 || len(p.queue) < 2 {
-		return len(p.queue) >= queueDepth
-	}
-	var work time.Duration
-	for _, kernel := range p.queue {
-		work += kernel
-	}
-	return work > p.verdict.Quota/2 || len(p.queue) >= 2*largestBatch
-}
-
-func (w *world) sample(p *process) {
-	p.sampleAt = w.now + samplePeriod*3/4 + time.Duration(w.random.Int64N(int64(samplePeriod/2)))
-	p.seen.RanDry = p.seen.RanDry || len(p.queue) == 0 && (p.pending || p.launches > 0)
-	wanted, wasPending := p.seen.Wanting, p.pending
-	p.pending = len(p.queue) > 0
-	p.seen.Wanting = p.pending || wasPending || p.launches > 0 || p.verdict.Hold && p.readyAt <= w.now
-	p.seen.Launches += p.launches
-	p.launches = 0
-	if p.seen.Wanting {
-		p.seen.Merged = w.now - p.burstFrom
-	} else {
-		p.burstFrom = w.now
-	}
-	if wanted && !p.seen.Wanting && p.verdict.Favoured {
-		w.nextStep = min(w.nextStep, w.now+100*time.Microsecond)
+	for i, verdict := range w.policy.Step(elapsed, seen) {
+		j := w.jobs[i]
+		j.verdict = verdict
+		j.Metered += j.seen.Pending - verdict.Behind
+		j.Held += verdict.Held
+		j.seen.Pending, j.seen.Launches, j.seen.Bursts, j.seen.RanDry = 0, 0, 0, false
 	}
 }
 
 // execute runs the GPU up to its next event, and at most until the given time.
 func (w *world) execute(until time.Duration) {
 	w.passTurn()
-	p := w.processes[w.running]
-	running := len(p.queue) > 0 && w.now >= w.switchEnd
+	j := w.jobs[w.running]
+	running := len(j.queue) > 0 && w.now >= w.switchEnd
 	if running {
-		until = min(until, w.now+p.queue[0], w.turnEnd)
+		until = min(until, w.now+j.queue[0].left, w.turnEnd)
 	} else if w.now < w.switchEnd {
 		until = min(until, w.switchEnd)
 	}
 	elapsed := until - w.now
 	w.now = until
-	for _, other := range w.processes {
+	for _, other := range w.jobs {
 		if other.pending {
 			other.seen.Pending += elapsed
 		}
 	}
-	if !running {
-		return
-	}
-	p.Busy += elapsed
-	if p.queue[0] -= elapsed; p.queue[0] == 0 {
-		p.queue = p.queue[1:]
-	}
-	if len(p.queue) == 0 && p.syncing {
-		p.syncing, p.seen.RanDry = false, true
-		p.readyAt = w.now + p.Steps[p.next].Host
+	if running {
+		j.run(elapsed, w.now)
 	}
 }
 
 func (w *world) passTurn() {
-	if len(w.processes[w.running].queue) > 0 && w.now < w.turnEnd {
+	if !slices.ContainsFunc(w.jobs, func(j *job) bool { return len(j.queue) > 0 }) {
+		w.turnEnd = w.now + slice
+		return
+	}
+	holder := w.jobs[w.running]
+	if len(holder.queue) > 0 && holder.process == w.process && w.now < w.turnEnd {
 		return
 	}
 	w.turnEnd = w.now + slice
-	if !slices.ContainsFunc(w.processes, func(p *process) bool { return len(p.queue) > 0 }) {
-		return
+	for w.running = (w.running + 1) % len(w.jobs); len(w.jobs[w.running].queue) == 0; {
+		w.running = (w.running + 1) % len(w.jobs)
 	}
-	previous := w.running
-	for w.running = (w.running + 1) % len(w.processes); len(w.processes[w.running].queue) == 0; {
-		w.running = (w.running + 1) % len(w.processes)
-	}
-	if w.running != previous {
-		w.switchEnd = w.now + switchCost
-		w.turnEnd += switchCost
+	if next := w.jobs[w.running]; next != holder || next.process != w.process {
+		w.process = next.process
+		w.switchEnd = w.now + w.SwitchCost
+		w.turnEnd += w.SwitchCost
 	}
 }

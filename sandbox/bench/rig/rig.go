@@ -19,7 +19,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"cotenant/agent/config"
 	"cotenant/agent/meter"
+	"cotenant/agent/mps"
 	"cotenant/agent/timeslice"
 	"cotenant/agent/timeslice/sim"
 	"cotenant/sandbox/emu"
@@ -36,6 +38,7 @@ type Rig struct {
 	pages         []*meter.Page
 	jobs          []*Job
 	stop          func()
+	daemon        *mps.Daemon // nil unless jobs run under MPS
 }
 
 // Job is a running replay of a program.
@@ -44,7 +47,14 @@ type Job struct {
 	Process *os.Process
 
 	command *exec.Cmd
-	memory  []byte
+	memory  []byte // nil for a neighbour
+}
+
+// Options choose a rig's policy and its emulated GPU. The zero value gives cotenant's policy and the emulator's defaults.
+type Options struct {
+	Policy timeslice.Policy
+	Driver emu.Settings
+	Fabric string // as in emu.Spec
 }
 
 // Segments is the number of parts in which a pass over a program is timed.
@@ -59,6 +69,11 @@ type report struct {
 
 // New makes a rig from the products in bin. A nil policy is cotenant's.
 func New(bin string, policy timeslice.Policy) (*Rig, error) {
+	return NewWith(bin, Options{Policy: policy})
+}
+
+// NewWith is New with more choices.
+func NewWith(bin string, options Options) (*Rig, error) {
 	bin, err := filepath.Abs(bin)
 	if err != nil {
 		return nil, err
@@ -67,11 +82,13 @@ func New(bin string, policy timeslice.Policy) (*Rig, error) {
 	if err != nil {
 		return nil, err
 	}
-	machine, err := emu.Create(filepath.Join(dir, "machine"), emu.Spec{Products: filepath.Join(bin, "emu"), GPUs: 1})
+	spec := emu.Spec{Products: filepath.Join(bin, "emu"), GPUs: 1, Settings: options.Driver, Fabric: options.Fabric}
+	machine, err := emu.Create(filepath.Join(dir, "machine"), spec)
 	if err != nil {
 		return nil, errors.Join(err, os.RemoveAll(dir))
 	}
-	scheduler := timeslice.New(timeslice.Options{Policy: policy})
+	// The scheduler is not told the true cost, as on a node whose admin has not measured it.
+	scheduler := timeslice.New(timeslice.Options{Policy: options.Policy, SwitchCost: config.Defaults().Timeslice.SwitchCost})
 	return &Rig{Scheduler: scheduler, products: bin, dir: dir, machine: machine, stop: func() {}}, nil
 }
 
@@ -93,7 +110,12 @@ func (r *Rig) Close() error {
 	for _, job := range r.jobs {
 		_ = job.Process.Kill() // it may be dead already
 		_ = job.command.Wait() // and reports the kill
-		problems = append(problems, unix.Munmap(job.memory))
+		if job.memory != nil {
+			problems = append(problems, unix.Munmap(job.memory))
+		}
+	}
+	if r.daemon != nil {
+		problems = append(problems, r.daemon.Stop(context.Background()))
 	}
 	for _, page := range r.pages {
 		problems = append(problems, page.Close())
@@ -103,8 +125,16 @@ func (r *Rig) Close() error {
 
 // Command prepares the replay program as a new job, whose id is its number from 0.
 func (r *Rig) Command(terms sim.Job, arguments ...string) (*exec.Cmd, *meter.Page, error) {
+	return r.prepare(terms, "replay", arguments...)
+}
+
+func (r *Rig) prepare(terms sim.Job, program string, arguments ...string) (*exec.Cmd, *meter.Page, error) {
+	var settings meter.Settings
+	if r.daemon != nil {
+		settings.ThreadCap = terms.Share
+	}
 	id := strconv.Itoa(len(r.pages))
-	page, err := meter.Create(filepath.Join(r.dir, "page"+id), os.Getuid(), meter.Settings{})
+	page, err := meter.Create(filepath.Join(r.dir, "page"+id), os.Getuid(), settings)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -112,11 +142,16 @@ func (r *Rig) Command(terms sim.Job, arguments ...string) (*exec.Cmd, *meter.Pag
 	r.Scheduler.Add(id, page, terms.Share, terms.Limit)
 	r.Scheduler.SetCollective(id, terms.Collective)
 
-	command := exec.Command(filepath.Join(r.products, "emu", "replay"), arguments...)
+	command := exec.Command(filepath.Join(r.products, "emu", program), arguments...)
 	command.Env = []string{"LD_LIBRARY_PATH=" + r.machine.LibDir()}
 	if !r.Bare {
 		command.Env = append(command.Env,
 			"LD_PRELOAD="+filepath.Join(r.products, "libcotenant_interposer.so"), "COTENANT_METER="+page.Path())
+	}
+	if r.daemon != nil {
+		for name, value := range r.daemon.ClientEnv(mps.Limits{ThreadPercent: 100 * terms.Share, MemoryBytes: 16 << 30}) {
+			command.Env = append(command.Env, name+"="+value)
+		}
 	}
 	command.Stderr = os.Stderr
 	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
@@ -161,7 +196,12 @@ func (r *Rig) Start(terms sim.Job) (*Job, error) {
 func (j *Job) report() *report { return (*report)(unsafe.Pointer(&j.memory[0])) }
 
 // Progress is the host and kernel time of the steps launched so far.
-func (j *Job) Progress() time.Duration { return time.Duration(j.report().progress.Load()) }
+func (j *Job) Progress() time.Duration {
+	if j.memory == nil {
+		return 0
+	}
+	return time.Duration(j.report().progress.Load())
+}
 
 // FirstPass says how long each part of the first pass over the steps took, once that is done.
 func (j *Job) FirstPass() (parts [Segments]time.Duration, done bool) {
@@ -187,6 +227,7 @@ type Use struct {
 	Metered float64 // by the job's page
 	Waited  float64 // likewise
 	Speed   float64 // Progress
+	Work    float64 // what its kernels would have taken on the whole GPU, without any waiting for other ranks
 }
 
 // Watch measures all jobs over the next stretch of time.
@@ -204,7 +245,7 @@ func (r *Rig) Watch(length time.Duration) ([]Use, error) {
 	for i, use := range uses {
 		was := before[i]
 		uses[i] = Use{(use.Busy - was.Busy) / elapsed, (use.Metered - was.Metered) / elapsed,
-			(use.Waited - was.Waited) / elapsed, (use.Speed - was.Speed) / elapsed}
+			(use.Waited - was.Waited) / elapsed, (use.Speed - was.Speed) / elapsed, (use.Work - was.Work) / elapsed}
 	}
 	return uses, nil
 }
@@ -223,8 +264,9 @@ func (r *Rig) totals() ([]Use, time.Time, error) {
 		}
 		totals[i] = Use{Metered: reading.Busy.Seconds(), Waited: reading.Waited.Seconds(), Speed: job.Progress().Seconds()}
 		for _, context := range contexts {
-			if context.PID == job.Process.Pid {
+			if r.ownerOf(context.PID) == job {
 				totals[i].Busy += context.Busy.Seconds()
+				totals[i].Work += (context.Work - context.Spin).Seconds()
 			}
 		}
 	}

@@ -25,8 +25,9 @@ func New(node *roster.Roster) *Enforcer {
 	e := &Enforcer{schedulers: map[*roster.Card]*timeslice.Scheduler{}}
 	for _, c := range node.Cards {
 		e.schedulers[c] = timeslice.New(timeslice.Options{
-			MaxQuota: node.Settings().Timeslice.MaxQuota,
-			Warn:     func(err error) { node.Log.WithField("gpu", c.UUID).Warn(err) },
+			MaxQuota:   node.Settings().Timeslice.MaxQuota,
+			SwitchCost: node.Settings().Timeslice.SwitchCost,
+			Warn:       func(err error) { node.Log.WithField("gpu", c.UUID).Warn(err) },
 		})
 	}
 	return e
@@ -55,14 +56,7 @@ func (e *Enforcer) Acquire(_ context.Context, j *roster.Job, grant *share.Grant)
 func (e *Enforcer) schedule(j *roster.Job, page *meter.Page) {
 	a, scheduler, owner := j.Allocation(), e.schedulers[j.Card()], roster.Owner(j.JobID)
 	scheduler.Add(owner, page, min(a.Share, a.ComputeLimit), a.ComputeLimit)
-	if len(j.Nodes) <= 1 {
-		return
-	}
-	scheduler.SetCollective(owner, true)
-	if a.ComputeLimit < 1 {
-		j.Note(share.NoteNotEnforced, "--gpu-limit is not in force for a job on several nodes, "+
-			"since holding back one rank would stall the others.")
-	}
+	scheduler.SetCollective(owner, len(j.Nodes) > 1)
 }
 
 func runUnscheduled(j *roster.Job, grant *share.Grant, cause error) {
