@@ -27,6 +27,8 @@ var jobChecks = []check{
 		"In a job, nvidia-smi gives the share as the GPU's size, and the job's own use."},
 	{"jobs.shares", ourSlurm | twoContexts, checkGreedy,
 		"A job with three quarters keeps that part of its speed, within 5 points, beside a quarter that runs three busy processes."},
+	{"jobs.latency", ourSlurm | twoContexts, checkLatency,
+		"5 ms requests, 45 ms apart, take at most 15 ms at the median on half a GPU, beside eight busy processes on the other half."},
 	{"jobs.limit", ourSlurm, checkJobLimit,
 		"A lone job with a quarter runs at full speed, or at half with --gpu-limit=50%, within 5 points."},
 	{"jobs.report", ourSlurm, checkReport,
@@ -42,6 +44,8 @@ var stockChecks = []check{
 		"For comparison: what a job with a quarter of the shards can allocate without cotenant."},
 	{"stock.shares", stockSlurm | twoContexts, checkGreedy,
 		"For comparison: jobs.shares without cotenant."},
+	{"stock.latency", stockSlurm | twoContexts, checkLatency,
+		"For comparison: jobs.latency without cotenant."},
 	{"stock.training", stockSlurm | twoContexts | pyTorch, checkTrainingShares,
 		"For comparison: training.shares without cotenant."},
 }
@@ -181,17 +185,24 @@ func checkSMI(t *trial) error {
 	return nil
 }
 
+// startGreedy starts a job of several busy processes, and returns when all are at work.
+func (t *trial) startGreedy(shards, processes int, kernel time.Duration) (*process, error) {
+	script := strings.Repeat(`"$@" & `, processes-1) + `"$@" && wait`
+	program := t.gpuload(fmt.Sprintf("--kernel=%dus", kernel.Microseconds()), "--burst=50ms", "busy=1ms", "busy-until="+untilStopped)
+	greedy, err := t.start(nil, inJob(shards, append([]string{"sh", "-c", script, "sh"}, program...)))
+	for i := 0; i < processes && err == nil; i++ {
+		_, err = greedy.await("busy")
+	}
+	return greedy, err
+}
+
 func checkGreedy(t *trial) error {
 	owner := runner{argv: inJob(6, t.saturating())}
 	alone, err := t.speedAlone(owner)
 	if err != nil {
 		return err
 	}
-	thrice := append([]string{"sh", "-c", `"$@" & "$@" & "$@" && wait`, "sh"}, t.gpuload("--kernel=5ms", "--burst=50ms", "busy=1ms", "busy-until="+untilStopped)...)
-	greedy, err := t.start(nil, inJob(2, thrice))
-	for i := 0; i < 3 && err == nil; i++ {
-		_, err = greedy.await("busy")
-	}
+	greedy, err := t.startGreedy(2, 3, 5*time.Millisecond)
 	if err != nil {
 		return err
 	}
@@ -200,6 +211,25 @@ func checkGreedy(t *trial) error {
 		return err
 	}
 	return errors.Join(t.expectOfCotenant("speed with three quarters", beside/alone, 0.75), greedy.stop())
+}
+
+func checkLatency(t *trial) error {
+	const request = 5 * time.Millisecond
+	greedy, err := t.startGreedy(4, 8, 2*time.Millisecond)
+	if err != nil {
+		return err
+	}
+	results, err := t.race(runner{argv: inJob(4, t.bursts(1, request, 9*request))})
+	if err != nil {
+		return err
+	}
+	t.figure("median", results[0].Ns/1e6, "ms")
+	t.figure("99th percentile", results[0].SlowNs/1e6, "ms")
+	if t.needs&stockSlurm != 0 {
+		t.observe("stock Slurm only counts shards")
+		return greedy.stop()
+	}
+	return errors.Join(t.expect("speed of the median request", float64(request)/results[0].Ns, 1.0/3, 1), greedy.stop())
 }
 
 func checkJobLimit(t *trial) error {

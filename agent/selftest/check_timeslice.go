@@ -17,7 +17,7 @@ var timesliceChecks = []check{
 	{"timeslice.even-turns", twoContexts, checkEvenTurns,
 		"Left alone, the driver gives two busy contexts even turns, whatever the length of their kernels."},
 	{"timeslice.switch", twoContexts, checkSwitch,
-		"Busy contexts take turns of about 2 ms, and a switch costs about 25 µs."},
+		"Busy contexts take turns of about 2 ms, and a switch costs about as much as timeslice.switch_cost says."},
 	{"timeslice.shares", twoContexts, func(t *trial) error { return t.shares(t.bursts(2, 10*time.Millisecond, 0), t.saturating()) },
 		"Two busy jobs with 25% and 75% run at that part of their speed alone, within 5 points."},
 	{"timeslice.copies", twoContexts, func(t *trial) error {
@@ -29,7 +29,10 @@ var timesliceChecks = []check{
 }
 
 func (t *trial) schedule() *timeslice.Scheduler {
-	scheduler := timeslice.New(timeslice.Options{Warn: func(err error) { t.see("the scheduler warns: %v", err) }})
+	scheduler := timeslice.New(timeslice.Options{
+		SwitchCost: t.Config.Timeslice.SwitchCost,
+		Warn:       func(err error) { t.see("the scheduler warns: %v", err) },
+	})
 	ctx, cancel := context.WithCancel(t.ctx)
 	var running sync.WaitGroup
 	running.Go(func() { scheduler.Run(ctx) })
@@ -78,7 +81,11 @@ func checkSwitch(t *trial) error {
 	}
 	t.figure("turn", turns.TurnNs/1000, "µs")
 	t.figure("time away", turns.AwayNs/1000, "µs")
-	t.figure("switch", (turns.AwayNs-turns.TurnNs)/2/1000, "µs")
+	cost := time.Duration((turns.AwayNs - turns.TurnNs) / 2).Round(time.Microsecond)
+	t.figure("switch", float64(cost.Microseconds()), "µs")
+	if (cost - t.Config.Timeslice.SwitchCost).Abs() > 50*time.Microsecond {
+		t.see("for truer busy figures, set timeslice.switch_cost to %dus", max(cost, 0).Microseconds())
+	}
 	t.observe("the switch is derived: time away is taken for two switches and a neighbour's turn as long as ours")
 	return nil
 }

@@ -36,6 +36,7 @@ type line struct {
 	Ns            float64 `json:"ns"`
 	TurnNs        float64 `json:"turn_ns"`
 	AwayNs        float64 `json:"away_ns"`
+	SlowNs        float64 `json:"slow_ns"`
 	Kernels       uint64  `json:"kernels"`
 	KernelSeconds float64 `json:"kernel_s"`
 	Job           int64   `json:"job"`

@@ -96,15 +96,21 @@ void turns(void)
 
 static uint64_t launched;
 static void (*end_burst)(void), *lanes[8];
+static double burst_ns[4096];
+static size_t timed_bursts;
 
 // run_until gives the number of kernels that it ran, in whole bursts.
 static uint64_t run_until(uint64_t end, uint64_t kernel_ns, uint64_t kernels, uint64_t gap_ns)
 {
 	uint64_t before = launched;
+	timed_bursts = 0;
 	do {
+		uint64_t began = now();
 		for (uint64_t i = 0; i < kernels; i++, launched++)
 			launch(lanes[i % COUNT(lanes)], lanes[0] ? kernel_ns | LEAVES_ROOM : kernel_ns);
 		end_burst();
+		if (timed_bursts < COUNT(burst_ns))
+			burst_ns[timed_bursts++] = now() - began;
 		if (gap_ns)
 			usleep(gap_ns / US);
 	} while (now() < end);
@@ -129,6 +135,7 @@ void load(uint64_t kernel_ns, uint64_t kernels, uint64_t gap_ns, const char *man
 	uint64_t began = now();
 	uint64_t done = run_until(start + margin + length, kernel_ns, kernels, gap_ns);
 	double speed = (double)done * kernel_ns / (now() - began);
+	double usual = median(burst_ns, timed_bursts), slow = burst_ns[timed_bursts * 99 / 100]; // median sorts them
 	run_until(start + length + 2 * margin, kernel_ns, kernels, gap_ns);
-	printf("{\"phase\":\"load\",\"speed\":%.5f,\"launched\":%" PRIu64 "}\n", speed, launched);
+	printf("{\"phase\":\"load\",\"speed\":%.5f,\"launched\":%" PRIu64 ",\"ns\":%.0f,\"slow_ns\":%.0f}\n", speed, launched, usual, slow);
 }
