@@ -40,6 +40,13 @@ static bool before_creation(void)
 EXPORT CUresult cuCtxDestroy_v2(CUcontext context);
 EXPORT CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device);
 
+// The program may ask at once how much is free, and size itself by the answer.
+static void notice_memory_given_back(void)
+{
+	if (page && annex->excess)
+		await_measurement();
+}
+
 // Only the driver knows a context's size, and the program may fill its share straight away.
 static bool new_context_fits(void)
 {
@@ -59,7 +66,7 @@ static CUresult after_creation(CUresult result, CUcontext *context, CUdevice pri
 			REAL(cuDevicePrimaryCtxRelease_v2)(primary_of);
 		*context = NULL;
 		ledger_close_context();
-		await_measurement();
+		notice_memory_given_back();
 		result = CUDA_ERROR_OUT_OF_MEMORY;
 	}
 	pthread_mutex_unlock(&contexts_lock);
@@ -103,10 +110,14 @@ EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 EXPORT CUresult cuCtxSetLimit(int limit, size_t value)
 {
 	size_t before;
-	bool grows = page && REAL(cuCtxGetLimit)(&before, limit) == CUDA_SUCCESS && value > before;
+	bool changes = page && REAL(cuCtxGetLimit)(&before, limit) == CUDA_SUCCESS && value != before;
 	CUresult result = REAL(cuCtxSetLimit)(limit, value);
-	if (result != CUDA_SUCCESS || !grows)
+	if (result != CUDA_SUCCESS || !changes)
 		return result;
+	if (value < before) {
+		notice_memory_given_back();
+		return result;
+	}
 	uint64_t excess = annex->excess;
 	await_measurement();
 	if (annex->excess <= excess || ledger_is_within(0))
@@ -129,6 +140,7 @@ static void context_ended(CUcontext context)
 	pthread_mutex_lock(&contexts_lock);
 	ledger_drop_context(context);
 	ledger_close_context();
+	notice_memory_given_back();
 	pthread_mutex_unlock(&contexts_lock);
 }
 

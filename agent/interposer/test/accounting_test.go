@@ -147,6 +147,19 @@ func TestAContextThatProvesTooLargeIsUndone(t *testing.T) {
 	}
 }
 
+func TestWhatTheDriverGivesBackIsFreeAtOnce(t *testing.T) {
+	const reserve, context = 512 * mib, gib
+	j := newJobOn(t, emu.Settings{ContextBytes: context}, meter.Settings{MemoryLimit: 8 * gib, ContextBytes: reserve, MeasuresOnRequest: true})
+	j.answerRequests()
+	c := j.process()
+	for take, giveBack := range map[string]string{"cuCtxSetLimit 0 8192": "cuCtxSetLimit 0 1024", "cuCtxCreate_v2 &7 0 0": "cuCtxDestroy_v2 $7"} {
+		c.ok(take)
+		eventually(t, take+" is charged", func() bool { return j.read().MemoryUsed > context })
+		c.ok(giveBack)
+		eventually(t, giveBack+" is seen with no sample", func() bool { return j.read().MemoryUsed == context-reserve })
+	}
+}
+
 func TestAJobThatTheDriverTookFarPastItsLimitCannotLaunch(t *testing.T) {
 	j := newJob(t, meter.Settings{MemoryLimit: gib, Overdraft: gib})
 	c := j.process()
