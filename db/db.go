@@ -5,7 +5,6 @@ package db
 import (
 	"context"
 	"database/sql"
-	"embed"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -15,11 +14,7 @@ import (
 	"sync"
 
 	_ "github.com/mattn/go-sqlite3" // the driver
-	"github.com/pressly/goose/v3"
 )
-
-//go:embed migrations/*.sql
-var migrations embed.FS
 
 const maxReaders = 4
 
@@ -64,7 +59,10 @@ func (d *DB) connect(ctx context.Context) error {
 	}
 	d.writer.SetMaxOpenConns(1)
 	d.readers.SetMaxOpenConns(maxReaders)
-	if err := d.migrate(ctx); err != nil {
+	if err = migrate(ctx, d.writer); err == nil {
+		err = checkSchema(ctx, d.writer)
+	}
+	if err != nil {
 		return errors.Join(err, d.disconnect())
 	}
 	return nil
@@ -93,30 +91,6 @@ func createPrivately(path string) error {
 		return err
 	}
 	return file.Close()
-}
-
-func (d *DB) migrate(ctx context.Context) error {
-	files, err := fs.Sub(migrations, "migrations")
-	if err != nil {
-		return err
-	}
-	provider, err := goose.NewProvider(goose.DialectSQLite3, d.writer, files)
-	if err != nil {
-		return err
-	}
-	current, known, err := provider.GetVersions(ctx)
-	if err != nil {
-		return asDamage(err)
-	}
-	if current > known {
-		return fmt.Errorf("a newer cotenant wrote it (schema %d; this release knows up to %d): "+
-			"install that release again, or move the file away to start with no history", current, known)
-	}
-	_, err = provider.Up(ctx)
-	if current == 0 {
-		return asDamage(err)
-	}
-	return err
 }
 
 // Close closes the database.

@@ -53,10 +53,12 @@ func IsDamaged(err error) bool {
 	return errors.Is(err, errDamagedRow) || ok && (cause.Code == sqlite3.ErrCorrupt || cause.Code == sqlite3.ErrNotADB)
 }
 
-// asDamage is for an error in reading the schema's version, or in creating the first tables. Unless
-// the disk or a lock is at fault, the rows that give the version are damaged.
+// asDamage is for an error in reading the schema or its version, or in creating the first tables.
+// Unless the disk or a lock is at fault, the rows that give those are damaged. A file whose mode we
+// have just set is read-only because its header says so.
 func asDamage(err error) error {
-	if cause, ok := errors.AsType[sqlite3.Error](err); err == nil || ok && cause.Code != sqlite3.ErrError {
+	cause, ok := errors.AsType[sqlite3.Error](err)
+	if err == nil || ok && cause.Code != sqlite3.ErrError && int(cause.ExtendedCode) != int(sqlite3.ErrReadonly) {
 		return err
 	}
 	return fmt.Errorf("%w: %w", errDamagedRow, err)

@@ -242,6 +242,37 @@ func TestALostSchemaVersionCostsNothing(t *testing.T) {
 	}
 }
 
+// SQLite has no checksums, and takes most of these for a sound file with another header or schema.
+func TestOneWrongBitInTheHeaderOrSchemaCostsNothing(t *testing.T) {
+	s := newSpecimen(t)
+	const writeVersion, readVersion, reservedBytes, schemaFormat, encoding = 18, 19, 20, 47, 59
+	places := []int{writeVersion, readVersion, reservedBytes, schemaFormat, encoding}
+	for _, word := range []string{"parent_id  INTEGER", "detail BLOB", "gpu_busy", "due_ms", "value BLOB", "job_id, restart", "version_id"} {
+		places = append(places, bytes.Index(s.file, []byte(word)))
+	}
+	for _, at := range places {
+		t.Run(fmt.Sprint(at), func(t *testing.T) {
+			damaged := specimen{file: slices.Clone(s.file)}
+			damaged.file[at] ^= 4
+			d, _ := openMending(t, damaged.write(t))
+			wantWorking(t, d)
+			if lost := s.losses(t, d); len(lost) > 0 {
+				t.Errorf("it cost %q", lost)
+			}
+		})
+	}
+}
+
+func TestAnAdminsOwnViewIsNoDamage(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "cotenant.db")
+	d := openAt(t, path)
+	_, err := d.exec(t.Context(), unsynced, `CREATE VIEW mine AS SELECT user FROM runs; CREATE INDEX by_user ON runs (user)`)
+	must(t, errors.Join(err, d.Close()))
+	if _, repairs := openMending(t, path); len(*repairs) > 0 {
+		t.Errorf("%+v", *repairs)
+	}
+}
+
 // A killed agent leaves its last commits in the log alone.
 func TestTheLogIsSalvagedToo(t *testing.T) {
 	s := newSpecimen(t)

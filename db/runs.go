@@ -73,17 +73,21 @@ func putRun(tx *sql.Tx, run *share.Run) error {
 }
 
 // SaveUsage stores the Usage of runs that are open, without fsync. It changes nothing else, so a
-// copy taken before a SaveRun cannot undo that.
+// copy taken before a SaveRun cannot undo that. A run that gives ErrUnstorable keeps no other out.
 func (d *DB) SaveUsage(ctx context.Context, runs []share.Run) error {
+	var unstorable error
 	err := d.write(ctx, unsynced, func(tx *sql.Tx) error {
 		for i := range runs {
-			if err := putUsage(tx, runs[i].Key, runs[i].Usage); err != nil {
+			switch err := putUsage(tx, runs[i].Key, runs[i].Usage); {
+			case errors.Is(err, ErrUnstorable):
+				unstorable = fmt.Errorf("job %d: %w", runs[i].JobID, err)
+			case err != nil:
 				return fmt.Errorf("job %d: %w", runs[i].JobID, err)
 			}
 		}
 		return nil
 	})
-	if err != nil {
+	if err = errors.Join(err, unstorable); err != nil {
 		return fmt.Errorf("save usage: %w", err)
 	}
 	return nil

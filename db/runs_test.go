@@ -1,6 +1,8 @@
 package db
 
 import (
+	"errors"
+	"math"
 	"slices"
 	"testing"
 	"time"
@@ -182,5 +184,16 @@ func TestSavingAgainOutlivesTheOldEntrysDelivery(t *testing.T) {
 	must(t, err)
 	if backlog, err := d.Backlog(t.Context()); err != nil || backlog.Waiting != 1 {
 		t.Errorf("the backlog is %+v, %v; want one entry", backlog, err)
+	}
+}
+
+func TestUsageThatCannotBeStoredKeepsNoOtherOut(t *testing.T) {
+	d := openNew(t)
+	bad, good := saveOpen(t, d, 1), saveOpen(t, d, 2)
+	bad.Usage.Seconds, good.Usage.Seconds = math.NaN(), 42
+	err := d.SaveUsage(t.Context(), []share.Run{bad, good})
+	open, openErr := d.OpenRuns(t.Context())
+	if !errors.Is(err, ErrUnstorable) || openErr != nil || open[1].Usage.Seconds != 42 {
+		t.Error(err, openErr)
 	}
 }
