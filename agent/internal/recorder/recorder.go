@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"cotenant/agent/internal/loop"
 	"cotenant/agent/internal/roster"
 	"cotenant/agent/internal/watch"
 	"cotenant/agent/share"
@@ -38,11 +37,12 @@ type Recorder struct {
 	store    Store
 	runEnded func() // is called when a run's end has been stored
 
-	flushing sync.Mutex // is held while the queue is written, and comes before mu
-
 	// A record is copied while mu is held, so that an older copy can never follow a newer one in the queue.
 	mu    sync.Mutex
 	queue []share.Run
+	// Each write of the queue waits for the one before it, and closes its own channel when it ends.
+	lastWrite chan struct{}
+	waiting   bool // The last write has yet to begin.
 
 	storingSamples atomic.Bool
 	usageSaved     time.Time // belongs to whoever has set storingSamples
@@ -55,16 +55,10 @@ func New(node *roster.Roster, store Store, runEnded func()) *Recorder {
 
 // Save queues the job's record as it is now, and waits a little for it to be written.
 func (r *Recorder) Save(ctx context.Context, j *roster.Job) {
-	ctx = context.WithoutCancel(ctx)
 	r.mu.Lock()
 	r.queue = append(r.queue, j.RecordToStore())
 	r.mu.Unlock()
-	done := loop.NewSignal()
-	r.node.Tasks.Go(func() {
-		r.Flush(ctx)
-		done.Raise()
-	})
-	done.Wait(ctx, saveWait)
+	r.Flush(ctx)
 }
 
 // Queue adds a record that has no job on the roster, for the next Flush.
@@ -74,13 +68,44 @@ func (r *Recorder) Queue(run share.Run) {
 	r.queue = append(r.queue, run)
 }
 
-// Flush writes the queue in order. What the database cannot take now stays for the next try, but a
-// record that it can never take is dropped, or it would block all later ones.
+// Flush has the queue written, and waits a little for that.
 func (r *Recorder) Flush(ctx context.Context) {
-	r.flushing.Lock()
-	defer r.flushing.Unlock()
+	if written := r.startWriting(ctx); written != nil {
+		select {
+		case <-written:
+		case <-time.After(saveWait):
+		}
+	}
+}
+
+// startWriting returns a channel that is closed once the present queue has been tried, or nil if it is
+// empty. Callers share a write that has yet to begin, since each try at a locked database takes seconds.
+func (r *Recorder) startWriting(ctx context.Context) <-chan struct{} {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.queue) == 0 {
+		return nil
+	}
+	if !r.waiting {
+		earlier, written := r.lastWrite, make(chan struct{})
+		r.lastWrite, r.waiting = written, true
+		r.node.Tasks.Go(func() {
+			defer close(written)
+			if earlier != nil {
+				<-earlier
+			}
+			r.write(context.WithoutCancel(ctx))
+		})
+	}
+	return r.lastWrite
+}
+
+// write stores the queue in order. What the database cannot take now stays for the next try, but a
+// record that it can never take is dropped, or it would block all later ones.
+func (r *Recorder) write(ctx context.Context) {
 	r.mu.Lock()
 	runs := r.queue
+	r.waiting = false
 	r.mu.Unlock()
 	for _, run := range runs {
 		switch err := r.store.SaveRun(ctx, &run); {
@@ -137,7 +162,9 @@ func (r *Recorder) saveUsage(ctx context.Context, all bool) {
 		}
 	}
 	r.mu.Unlock()
-	r.Flush(ctx)
+	if written := r.startWriting(ctx); written != nil {
+		<-written
+	}
 	if len(runs) == 0 {
 		return
 	}
