@@ -17,7 +17,8 @@ observe_only: false
 on_agent_down: fail
 agent_wait: 15s
 
-# Drain the node when one of its GPUs falls off the bus. Nothing else in cotenant ever drains a node.
+# Drain the node when one of its GPUs falls off the bus, or when a share is refused because the driver
+# would not open its GPU. Nothing else in cotenant ever drains a node.
 drain_on_lost_gpu: true
 
 # Print three lines after each share job's output: what it held, what it used, what to ask for next.

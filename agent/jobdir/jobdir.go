@@ -3,6 +3,7 @@
 //
 //	jobs/ID/grant        marks a job that the plugin must act on (spank/step.c looks for it)
 //	jobs/ID/options      the job's options, for an agent that has no record of it
+//	jobs/ID/run          the run's record as it was when its limits were set up
 //	jobs/ID/steps/PID    a step: named after its slurmstepd, holding a task's /proc/PID/cgroup
 //	jobs/ID/meter        the page shared with the interposer
 //	ended/ID.RESTART     an epilog that the agent missed
@@ -10,6 +11,7 @@
 package jobdir
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -61,6 +63,7 @@ func (d Dir) Meter() string { return filepath.Join(string(d), "meter") }
 
 func (d Dir) steps() string { return filepath.Join(string(d), "steps") }
 func (d Dir) grant() string { return filepath.Join(string(d), "grant") }
+func (d Dir) run() string   { return filepath.Join(string(d), "run") }
 
 // WriteGrant replaces the grant in one step. It does not wait for the disk: a reboot ends the job too.
 func (d Dir) WriteGrant(grant share.Grant) error { return writeJSON(d.grant(), grant) }
@@ -69,6 +72,10 @@ func writeJSON(path string, value any) error {
 	text, err := json.Marshal(value)
 	if err != nil {
 		return err
+	}
+	// An agent that restarts must be able to take up its jobs in a run directory that is full.
+	if present, _ := os.ReadFile(path); bytes.Equal(present, text) {
+		return nil
 	}
 	draft := fmt.Sprintf("%s.%d", path, os.Getpid())
 	if err := os.WriteFile(draft, text, 0o600); err != nil {
@@ -95,6 +102,19 @@ func (d Dir) ReadOptions() (options share.Options) {
 	_ = json.Unmarshal(text, &options)
 	return options
 }
+
+// WriteRun says which run the folder belongs to, and on what terms it runs.
+func (d Dir) WriteRun(run share.Run) error { return writeJSON(d.run(), run) }
+
+// ReadRun returns what WriteRun kept, or false if there is none.
+func (d Dir) ReadRun() (share.Run, bool) {
+	var run share.Run
+	text, err := os.ReadFile(d.run())
+	return run, err == nil && json.Unmarshal(text, &run) == nil
+}
+
+// ForgetRun removes what WriteRun kept, so that a run that has ended is not picked up again.
+func (d Dir) ForgetRun() error { return os.RemoveAll(d.run()) }
 
 // Step is a running step, as the plugin noted it.
 type Step struct {

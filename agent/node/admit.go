@@ -19,6 +19,8 @@ import (
 // refusal is a reason for which a job cannot run here. Trying again would not help.
 type refusal struct{ error }
 
+func (r refusal) Unwrap() error { return r.error }
+
 // isForTheStep tells whether an error is left for the job's next step, where the user can be told.
 func isForTheStep(err error) bool {
 	return errors.Is(err, mig.ErrNoRoom) || errors.As(err, new(refusal))
@@ -74,6 +76,9 @@ func (n *Node) admit(ctx context.Context, id uint32, options share.Options) (*ro
 	job.Cluster = facts.cluster
 	padded := n.waiting.UndoPadding(ctx, &job)
 	run, err := n.describe(job, facts)
+	if errors.Is(err, errUnopened) {
+		n.drainForUnopened(ctx, id)
+	}
 	if err != nil || len(run.Allocations) == 0 {
 		return nil, err
 	}
@@ -125,8 +130,7 @@ func (n *Node) describe(job slurm.Job, facts *slurmFacts) (share.Run, error) {
 		c := n.roster.FindCard(func(c *roster.Card) bool { return c.Position == holding.Index })
 		if c == nil || c.GRES.Counts[holding.GRES] == 0 {
 			if needsLimits {
-				return run, refusal{fmt.Errorf("the agent does not know the %s of Slurm's GPU %d. "+
-					"Ask your admin to restart cotenantd after a change to gres.conf", holding.GRES, holding.Index)}
+				return run, refusal{n.whyUnknown(holding)}
 			}
 			continue
 		}

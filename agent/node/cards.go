@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"cotenant/agent/gpu"
 	"cotenant/agent/internal/moderule"
 	"cotenant/agent/internal/roster"
+	"cotenant/agent/jobdir"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 )
@@ -21,19 +23,24 @@ type inventory interface {
 	Version(ctx context.Context) (slurm.Version, error)
 }
 
-// findCards joins Slurm's list of GPUs to NVML's, by device file.
-func findCards(ctx context.Context, parts Parts, inventory inventory) ([]*roster.Card, error) {
+// findCards joins Slurm's list of GPUs to NVML's, by device file. unopened holds the places of
+// those that are missing, if NVML has a GPU that it would not open.
+func findCards(ctx context.Context, parts Parts, inventory inventory) (cards []*roster.Card, unopened []int, err error) {
 	listed, err := inventory.Devices(ctx, parts.Name)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	version, err := inventory.Version(ctx)
 	doubleBooksUntyped := err == nil && version.Before(slurm.Version{23, 11, 5})
 
 	devices := parts.Driver.Devices()
-	var cards []*roster.Card
 	for position, gres := range listed {
 		at := slices.IndexFunc(devices, func(d *gpu.Device) bool { return filepath.Base(gres.File) == fmt.Sprint("nvidia", d.Minor) })
+		if at < 0 && len(parts.Driver.Unreadable) > 0 {
+			parts.Log.Errorf("Slurm's GPU %s cannot be opened: shares of it are refused until cotenantd is restarted", gres.File)
+			unopened = append(unopened, position)
+			continue
+		}
 		if at < 0 {
 			parts.Log.Warnf("Slurm's GPU %s is no whole NVIDIA GPU: jobs on it are not recorded, and shares of it are refused", gres.File)
 			continue
@@ -46,13 +53,35 @@ func findCards(ctx context.Context, parts Parts, inventory inventory) ([]*roster
 		cards = append(cards, c)
 	}
 	if len(cards) == 0 {
-		return nil, fmt.Errorf("none of NVML's %d GPUs is in Slurm's GRES for %s: "+
+		return nil, nil, fmt.Errorf("none of NVML's %d GPUs is in Slurm's GRES for %s: "+
 			"check gres.conf with `slurmd -G`", len(devices), parts.Name)
 	}
 	if cause := cards[0].NoProcesses; cause != nil {
 		parts.Log.Error(cause)
 	}
-	return cards, nil
+	return cards, unopened, nil
+}
+
+var errUnopened = errors.New("the driver would not open the job's GPU when the agent started")
+
+// whyUnknown tells a job why the node has no card for its share.
+func (n *Node) whyUnknown(holding slurm.Holding) error {
+	if slices.Contains(n.unopened, holding.Index) {
+		return fmt.Errorf("%w. Ask your admin to check the GPUs of %s and restart cotenantd", errUnopened, n.Name)
+	}
+	return fmt.Errorf("the agent does not know the %s of Slurm's GPU %d. "+
+		"Ask your admin to restart cotenantd after a change to gres.conf", holding.GRES, holding.Index)
+}
+
+// drainForUnopened keeps the queue from failing, job after job, on a GPU whose shares are all refused.
+// A job that was running before is no reason to drain: it keeps its grant.
+func (n *Node) drainForUnopened(ctx context.Context, id uint32) {
+	if _, granted := jobdir.For(n.roster.RunDir, id).ReadGrant(); granted || !n.roster.Settings().DrainOnLostGPU {
+		return
+	}
+	if err := n.controller.Drain(ctx, n.Name, "cotenant: a GPU cannot be opened; check it and restart cotenantd"); err != nil {
+		n.Log.WithError(err).Error("the node was not drained")
+	}
 }
 
 func warnOfHazards(c *roster.Card, log logrus.FieldLogger) {

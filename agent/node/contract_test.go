@@ -1,10 +1,14 @@
 package node
 
 import (
+	"fmt"
+	"os"
 	"reflect"
 	"slices"
 	"testing"
+	"time"
 
+	"cotenant/agent/api"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 	"cotenant/sandbox/emu"
@@ -114,7 +118,17 @@ func TestAJobKeepsItsTermsAcrossARestart(t *testing.T) {
 func TestAJobKeepsItsTermsWhenItsRecordIsLost(t *testing.T) {
 	eachMode(t, func(_ *testing.T, r *rig, id uint32) {
 		before := r.termsOf(id)
-		r.restart(r.loseDatabase)
+		// Either record is enough, with no word from Slurm and under other settings.
+		r.slurm.fail("Job", errSlurmAway)
+		reserve := r.cfg.Memory.ContextReserve
+		r.cfg.Memory.ContextReserve = 64 << 20
+		for _, lose := range []func(){r.loseDatabase, r.loseKeptTerms} {
+			r.restart(lose)
+			r.wantTerms(id, before)
+		}
+		r.slurm.fail("Job", nil)
+		r.cfg.Memory.ContextReserve = reserve
+		r.restart(r.loseRecords)
 		r.reconcileNow()
 		r.wantTerms(id, before)
 		r.end(id)
@@ -122,8 +136,55 @@ func TestAJobKeepsItsTermsWhenItsRecordIsLost(t *testing.T) {
 	})
 }
 
+// The database has missed the end of one run and the start of the next, as it does on a full disk.
+func TestARequeuedJobIsNotGivenItsEarlierRunsTerms(t *testing.T) {
+	eachMode(t, func(t *testing.T, r *rig, id uint32) {
+		earlier := r.record(id)
+		r.slurm.edit(func(jobs map[uint32]slurm.Job) {
+			job := jobs[id]
+			job.Restart, job.GPUs = 1, slices.Clone(job.GPUs)
+			if job.HoldsShare() {
+				job.GPUs[0].Count *= 2
+			}
+			jobs[id] = job
+		})
+		r.ask(api.Request{Op: api.Prolog, JobID: id, Restart: 1, Options: modeCases[earlier.Allocations[0].Mode].options})
+		before := r.termsOf(id)
+		r.restart(r.loseDatabase)
+		must(t, r.Store.SaveRun(t.Context(), &earlier))
+		r.restart(func() {})
+		r.reconcileNow()
+		r.wantTerms(id, before)
+		if restart, open := r.record(id).Restart, r.openRuns(); restart != 1 || open != 1 {
+			t.Errorf("it has the record of run %d, and %d records are open", restart, open)
+		}
+	})
+}
+
+func TestARunThatHasEndedIsNotPickedUpByItsFolder(t *testing.T) {
+	eachMode(t, func(t *testing.T, r *rig, id uint32) {
+		r.endRun(t.Context(), r.roster.Job(id), time.Now()) // The agent dies before it removes the folder.
+		r.restart(func() {})
+		if r.roster.Job(id) != nil || r.openRuns() > 0 {
+			t.Error("the run was opened again")
+		}
+	})
+}
+
+func TestAJobIsPickedUpWhenItsFolderTakesNoNewFile(t *testing.T) {
+	eachMode(t, func(t *testing.T, r *rig, id uint32) {
+		before := r.termsOf(id)
+		r.restart(func() {
+			for _, draft := range []string{"grant", "run", "options"} {
+				must(t, os.Mkdir(fmt.Sprintf("%s/%s.%d", r.dir(id), draft, os.Getpid()), 0o700))
+			}
+		})
+		r.wantTerms(id, before)
+	})
+}
+
 func TestNothingGoesWhileSlurmIsAwayAndAllOnceItSaysSo(t *testing.T) {
-	for name, meanwhile := range map[string]func(*rig){"recorded": func(*rig) {}, "record lost": (*rig).loseDatabase} {
+	for name, meanwhile := range map[string]func(*rig){"recorded": func(*rig) {}, "record lost": (*rig).loseRecords} {
 		t.Run(name, func(t *testing.T) {
 			eachMode(t, func(t *testing.T, r *rig, id uint32) {
 				held := r.footprint()

@@ -23,6 +23,7 @@ func (n *Node) establish(ctx context.Context, j *roster.Job) error {
 	if err != nil {
 		return err
 	}
+	keepTerms(j)
 	j.Recorded = true
 	n.recorder.Save(ctx, j)
 	// Without a grant the plugin leaves a job alone, and does not even ask us.
@@ -40,6 +41,16 @@ func (n *Node) establish(ctx context.Context, j *roster.Job) error {
 	j.Log.WithField("gpu", a.GPUUUID).Infof("admitted with %s:%d in mode %s", a.GRES, a.Count, a.Mode)
 	n.waiting.Drop(ctx, j.JobID)
 	return nil
+}
+
+// keepTerms puts the job's record in its folder, once. A later agent then needs neither the database nor Slurm to pick it up.
+func keepTerms(j *roster.Job) {
+	if kept, ok := j.Dir.ReadRun(); ok && isSameRun(kept.Key, j.Key) {
+		return
+	}
+	if err := j.Dir.WriteRun(j.Record()); err != nil {
+		j.Log.WithError(err).Warn("the job's terms are in the database alone")
+	}
 }
 
 func (n *Node) enforce(ctx context.Context, j *roster.Job) (share.Grant, error) {
@@ -61,7 +72,8 @@ func (n *Node) placement(j *roster.Job) share.Grant {
 		return share.Grant{}
 	}
 	// A number is safe only if the plugin can check that every other GPU is hidden from the job.
-	grant := share.Grant{Device: j.Card().UUID, Numbered: len(n.roster.Cards) == len(n.Driver.Devices())}
+	knowsEveryGPU := len(n.roster.Cards) == len(n.Driver.Devices()) && len(n.Driver.Unreadable) == 0
+	grant := share.Grant{Device: j.Card().UUID, Numbered: knowsEveryGPU}
 	for _, other := range n.roster.Cards {
 		if other != j.Card() {
 			grant.OtherDevices = append(grant.OtherDevices, other.GRES.File)

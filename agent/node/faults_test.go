@@ -1,12 +1,16 @@
 package node
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"cotenant/agent/api"
+	"cotenant/agent/internal/roster"
 	"cotenant/agent/share"
 	"cotenant/sandbox/emu"
 	"cotenant/sandbox/emu/emutest"
@@ -49,7 +53,50 @@ func TestAFailingDriverCostsOnlyItsCard(t *testing.T) {
 	r.restart(func() { r.onceOpen = func() { must(t, r.machine.LoseGPU(migCard)) } })
 	r.wantOnlyOneCardOut("cannot be managed")
 	r.restart(func() {})
-	r.wantOnlyOneCardOut("does not know")
+	r.wantOnlyOneCardOut("would not open")
+}
+
+func TestAGPUThatCannotBeOpened(t *testing.T) {
+	r := newRig(t, emu.Spec{})
+	running := r.submit(noOptions, shards(plainCard, 2))
+	before := r.grant(running)
+	r.restart(func() { must(t, r.machine.LoseGPU(plainCard)) })
+	r.reconcileNow()
+	if grant := r.grant(running); grant.Device != before.Device || !strings.Contains(grant.Warning, "would not open") {
+		t.Errorf("a step of the running job gets %+v", grant)
+	}
+	// The plugin could not check that the GPU is hidden, so device 0 might be that one.
+	if grant := r.grant(r.submit(noOptions, shards(migCard, 2))); grant.Mode != share.MIG || grant.Numbered {
+		t.Errorf("a job on another card gets %+v", grant)
+	}
+	r.submit(noOptions, whole(plainCard))
+	if r.slurm.count("Drain") > 0 {
+		t.Error("the node was drained before any job was refused")
+	}
+	r.submit(noOptions, shards(plainCard, 2))
+	if r.slurm.count("Drain") != 1 {
+		t.Error("the node goes on taking jobs that it must refuse")
+	}
+}
+
+func TestAHungMPSDaemonHoldsUpNeitherTheStartNorOtherJobs(t *testing.T) {
+	r := newRig(t, emu.Spec{})
+	stuck, spared := r.submit(underMPS, shards(plainCard, 2)), r.submit(noOptions, shards(migCard, 2))
+	before := r.termsOf(stuck)
+	// Each command to the daemon waits until the file has gone.
+	dir := t.TempDir()
+	script := fmt.Sprintf("#!/bin/sh\nwhile [ -e %s/hang ]; do sleep 0.02; done\nexec %s \"$@\"\n", dir, r.cfg.MPS.Control)
+	r.restart(func() {
+		r.cfg.MPS.Control, restoreWait = dir+"/control", 10*time.Millisecond
+		must(t, errors.Join(os.WriteFile(dir+"/hang", nil, 0o600), os.WriteFile(r.cfg.MPS.Control, []byte(script), 0o700)))
+	})
+	r.reconcileNow()
+	r.await("the other job's limits", func() bool { return r.roster.Job(spared).Stage() == roster.Running })
+	if r.roster.Job(stuck).Stage() != roster.Admitted || r.hasLogged("not restored") {
+		t.Error("the agent waited for the daemon")
+	}
+	must(t, os.Remove(dir+"/hang"))
+	r.wantTerms(stuck, before)
 }
 
 // wantOnlyOneCardOut checks that new jobs run on every card but migCard, and hear the cause there.

@@ -160,7 +160,7 @@ func TestOneJobsTroubleIsNotTakenForSlurmsAbsence(t *testing.T) {
 	r := newRig(t, emu.Spec{})
 	stray, troubled := r.submit(underMPS, shards(plainCard, 2)), r.submit(noOptions, shards(migCard, 2))
 	r.forgetInSlurm(stray)
-	r.restart(r.loseDatabase)
+	r.restart(r.loseRecords)
 	r.slurm.fail("Job", errors.New("its name cannot be parsed"))
 	var last reconciled
 	for range 3 {
@@ -190,7 +190,7 @@ func TestABadStoredRowOrStateCostsOnlyItself(t *testing.T) {
 			spoil(&run)
 			r.roster.Tasks.Wait()
 			must(t, errors.Join(r.Store.SaveRun(t.Context(), &run), r.Store.SaveState(t.Context(), "waiters", []byte(`[null, 7`))))
-			r.restart(func() {})
+			r.restart(r.loseKeptTerms)
 			r.reconcileNow()
 			r.wantTerms(spoilt, before[0])
 			r.wantTerms(sound, before[1])
@@ -198,6 +198,30 @@ func TestABadStoredRowOrStateCostsOnlyItself(t *testing.T) {
 				t.Errorf("%d records are open", r.openRuns())
 			}
 		})
+	}
+}
+
+func TestAStoredLimitThatHasRottedIsNotEnforced(t *testing.T) {
+	r := newRig(t, emu.Spec{})
+	id := r.submit(noOptions, shards(plainCard, 2))
+	before, run := r.termsOf(id), r.record(id)
+	run.Allocations[0].MemoryLimit, run.Usage.Seconds = new(*run.Allocations[0].MemoryLimit^(1<<34)), 42
+	run.AddNote(share.NoteMode, "a later note.")
+	must(t, r.Store.SaveRun(t.Context(), &run))
+	r.restart(func() {})
+	r.wantTerms(id, before)
+	if !r.hasNote(id, "a later note") || r.record(id).Usage.Seconds != 42 {
+		t.Errorf("its history is lost: %+v", r.record(id))
+	}
+}
+
+func TestAJobWhoseFolderWasRemovedIsTold(t *testing.T) {
+	r := newRig(t, emu.Spec{})
+	id := r.submit(noOptions, shards(plainCard, 2))
+	r.restart(func() { must(t, r.dir(id).Remove()) })
+	r.reconcileNow()
+	if !r.hasNote(id, "did not watch") {
+		t.Error(r.record(id).Notes)
 	}
 }
 

@@ -40,6 +40,7 @@ type controller interface {
 	Active(ctx context.Context, node string, ids []uint32) (map[uint32]int, error)
 	Node(ctx context.Context, name string) (slurm.Node, error)
 	Settings(ctx context.Context) (map[string]string, error)
+	Drain(ctx context.Context, node, reason string) error
 }
 
 // Node is the agent's state.
@@ -49,6 +50,7 @@ type Node struct {
 
 	controller controller
 	roster     *roster.Roster
+	unopened   []int                      // the places in Slurm's list of the GPUs that NVML would not open
 	facts      atomic.Pointer[slurmFacts] // is nil until slurmctld has answered
 	stepCalls  sync.Map                   // from stepCall to chan stepAnswer
 
@@ -63,11 +65,12 @@ func New(ctx context.Context, cfg config.Config, parts Parts) (*Node, error) {
 }
 
 func newNode(ctx context.Context, cfg config.Config, parts Parts, cluster cluster, cgroupRoot string) (*Node, error) {
-	cards, err := findCards(ctx, parts, cluster)
+	cards, unopened, err := findCards(ctx, parts, cluster)
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{Parts: parts, controller: cluster, roster: roster.New(parts.Name, cgroupRoot, cards, cfg, parts.Log)}
+	n := &Node{Parts: parts, controller: cluster, unopened: unopened}
+	n.roster = roster.New(parts.Name, cgroupRoot, cards, cfg, parts.Log)
 	n.wire(ctx, cluster)
 	n.resume(ctx)
 	return n, nil

@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"time"
@@ -97,7 +98,11 @@ func (n *Node) doubtfulJobs() map[uint32]*roster.Job {
 
 // auditJob acts on Slurm's word about one job. active gives the restart count of each job that is alive.
 func (n *Node) auditJob(ctx context.Context, id uint32, j *roster.Job, active map[uint32]int) error {
-	defer n.roster.Lock(id)()
+	unlock, free := n.roster.TryLock(id)
+	if !free { // Whatever is at work on the job may hang, so it waits for the next audit.
+		return nil
+	}
+	defer unlock()
 	restart, alive := active[id]
 	switch {
 	case n.roster.Job(id) != j: // It came or went while Slurm was asked.
@@ -109,6 +114,8 @@ func (n *Node) auditJob(ctx context.Context, id uint32, j *roster.Job, active ma
 	case !alive || restart > j.Restart:
 		n.endRun(ctx, j, lastSeen(j))
 		removeFolder(j)
+	case isUnrestored(j) && j.HoldsShare() && !j.Dir.Exists():
+		reportUnrestored(j, errors.New("its folder in run_dir has been removed"))
 	}
 	return nil
 }

@@ -64,6 +64,9 @@ func (n *Node) endRun(ctx context.Context, j *roster.Job, end time.Time) {
 		j.Log.WithError(err).Error("not all that the job held was given back")
 	}
 	preload.Detach(j)
+	if err := j.Dir.ForgetRun(); err != nil {
+		j.Log.Warn(err)
+	}
 	j.Update(func(run *share.Run) { run.End = &end })
 	n.roster.Remove(j)
 	if j.Recorded {
@@ -82,6 +85,8 @@ func removeFolder(j *roster.Job) {
 }
 
 // lastSeen is the best guess at the end of a run whose epilog was lost.
-func lastSeen(j *roster.Job) time.Time {
-	return j.Start.Add(time.Duration(j.Record().Usage.Seconds * float64(time.Second)))
+func lastSeen(j *roster.Job) time.Time { return lastSampled(j.Record()) }
+
+func lastSampled(run share.Run) time.Time {
+	return run.Start.Add(time.Duration(run.Usage.Seconds * float64(time.Second)))
 }

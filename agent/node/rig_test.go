@@ -63,6 +63,7 @@ func must(t *testing.T, err error) {
 }
 
 func newRig(t *testing.T, spec emu.Spec) *rig {
+	restoreWait = time.Minute // The machine may be busy.
 	spec.GPUs, spec.MIGGPUs = 3, 2
 	r := &rig{t: t, machine: emutest.New(t, spec), cfg: config.Defaults(), onceOpen: func() {}}
 	r.slurm = &scriptedSlurm{jobs: map[uint32]slurm.Job{}, failures: map[string]error{}}
@@ -133,6 +134,18 @@ func (r *rig) restart(meanwhile func()) {
 }
 
 func (r *rig) loseDatabase() { r.cfg.StateDir = r.t.TempDir() }
+
+// loseRecords leaves only what jobs' folders held under the first release.
+func (r *rig) loseRecords() {
+	r.loseDatabase()
+	r.loseKeptTerms()
+}
+
+func (r *rig) loseKeptTerms() {
+	for _, id := range jobdir.List(r.cfg.RunDir) {
+		must(r.t, r.dir(id).ForgetRun())
+	}
+}
 
 func (r *rig) reconcileNow() { r.reconcile(context.Background(), &reconciled{}) }
 

@@ -83,7 +83,7 @@ func (n *Node) runs(ctx context.Context, caller api.Caller, query share.Query) (
 		if run.End != nil || query.Brief {
 			continue
 		}
-		if j := n.roster.Job(run.JobID); j != nil && j.Start.Equal(run.Start) && j.Restart == run.Restart {
+		if j := n.roster.Job(run.JobID); j != nil && isSameRun(j.Key, run.Key) {
 			page.Runs[i] = j.Record()
 		}
 	}

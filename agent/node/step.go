@@ -82,6 +82,11 @@ func (n *Node) answerStep(ctx context.Context, caller api.Caller, request api.Re
 func (n *Node) tryStep(ctx context.Context, caller api.Caller, request api.Request) (*share.Grant, error) {
 	defer n.roster.Lock(request.JobID)()
 	j, err := n.admit(ctx, request.JobID, request.Options)
+	if errors.Is(err, errUnopened) {
+		if grant, running := earlierGrant(jobdir.For(n.roster.RunDir, request.JobID), errUnopened); running {
+			return &grant, nil
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -109,19 +114,24 @@ func (n *Node) tryStep(ctx context.Context, caller api.Caller, request api.Reque
 	return &grant, nil
 }
 
-// grantFor establishes the job if need be. A running job whose limits cannot be taken over goes on
-// with the grant that it has, as it would with no agent.
+// grantFor establishes the job if need be.
 func (n *Node) grantFor(ctx context.Context, j *roster.Job) (share.Grant, error) {
 	err := n.establish(ctx, j)
 	if err == nil {
 		return j.Grant, nil
 	}
-	earlier, _ := j.Dir.ReadGrant()
-	if earlier.Mode == "" || ctx.Err() != nil {
-		return share.Grant{}, err
+	if grant, running := earlierGrant(j.Dir, err); running && ctx.Err() == nil {
+		return grant, nil
 	}
-	earlier.Warning = fmt.Sprintf("the agent cannot take charge of the job's limits again (%v), so it does not check them.", err)
-	return earlier, nil
+	return share.Grant{}, err
+}
+
+// earlierGrant lets a running job whose limits cannot be taken over go on with the grant that it has,
+// as it would with no agent.
+func earlierGrant(dir jobdir.Dir, cause error) (grant share.Grant, running bool) {
+	grant, _ = dir.ReadGrant()
+	grant.Warning = fmt.Sprintf("the agent cannot take charge of the job's limits again (%v), so it does not check them.", cause)
+	return grant, grant.Mode != ""
 }
 
 // asksOtherwise tells whether a step asks for what its job does not have.

@@ -117,6 +117,21 @@ func (r *Roster) Lock(id uint32) (unlock func()) {
 		<-unlocked
 		r.mu.Lock()
 	}
+	return r.take(id)
+}
+
+// TryLock is Lock for a caller that would rather leave a job alone than wait for it.
+func (r *Roster) TryLock(id uint32) (unlock func(), free bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.locked[id] != nil {
+		return nil, false
+	}
+	return r.take(id), true
+}
+
+// take locks a job that is free. The caller holds r.mu.
+func (r *Roster) take(id uint32) (unlock func()) {
 	unlocked := make(chan struct{})
 	r.locked[id] = unlocked
 	return func() {
