@@ -21,7 +21,7 @@ var (
 		`Mem(Create|Release|Map|Unmap|Import|GetInfo|Pool(Create|Destroy|Trim|Import))|TotalMem|(Begin|End)Capture|GetProcAddress|` +
 		`Prefetch|Decompress|GraphUpload|GraphMemTrim|Ctx(Create|Destroy)`)
 
-	// docs/timeslice.md has the same list.
+	// docs/interposer.md has the same list.
 	notWrapped = map[string]string{
 		`^cuMemcpy.*Async|^cuMemset|Prefetch|Decompress|^cuGraphUpload`: "moves data, mostly on the copy engines",
 		`^cuLaunchHostFunc|^cuMem(Alloc|Free)Host|^cuMemHostAlloc`:      "is on the host",
