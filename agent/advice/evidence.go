@@ -118,7 +118,7 @@ func larger(a, b *float64) *float64 {
 func obstacle(runs []share.Run) string {
 	switch {
 	case len(runs) == 0 || slices.ContainsFunc(runs, func(run share.Run) bool { return len(run.Allocations) == 0 }):
-		return "Nothing was recorded of this job's use."
+		return "cotenant has no record of this job's use."
 	case len(runs[0].Nodes) > len(runs):
 		return "Advice needs the records of all the job's nodes."
 	case slices.ContainsFunc(runs, func(run share.Run) bool { return run.HasNote(share.NoteRefused) }):

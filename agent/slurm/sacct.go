@@ -28,6 +28,9 @@ type SacctQuery struct {
 func (q SacctQuery) arguments(commentField string) []string {
 	const layout = "2006-01-02T15:04:05"
 	fields := fmt.Sprintf(sacctFields, cmp.Or(commentField, "AdminComment"))
+	if columnKey(cmp.Or(commentField, "AdminComment")) != "admincomment" {
+		fields = strings.Replace(fields, ",Cluster,", ",AdminComment,Cluster,", 1)
+	}
 	args := []string{"--parsable2", "--duplicates", "--noconvert"}
 	if len(q.Jobs) > 0 {
 		args = append(args, "--jobs="+strings.Join(q.Jobs, ","), "--format="+fields+",TRESUsageInTot")

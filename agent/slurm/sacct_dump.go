@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"hash/maphash"
 	"io"
+	"regexp"
 	"strings"
 	"unicode/utf8"
 
@@ -24,11 +25,14 @@ const (
 	maxEarlySteps  = 1000
 )
 
-// Dump reads saved output of sacct -P with its header, in any column order and with any delimiter.
+var jsonStart = regexp.MustCompile(`(?m)^\x{feff}?[ \t]*(\{)\s*"\w+"\s*:`)
+
+// Dump reads saved output of sacct -P with its header, in any column order and with any delimiter,
+// or of sacct --json.
 type Dump struct {
 	// CommentField is the column for Record.Comment; AdminComment if empty.
 	CommentField string
-	// BadRow, if set, is told of each row that cannot be read. Reading goes on.
+	// BadRow, if set, is told of each row that cannot be read. Reading goes on. In JSON, line counts jobs.
 	BadRow func(line int, err error)
 
 	delimiter string // empty unless it is known beforehand
@@ -41,7 +45,14 @@ func (d Dump) Read(input io.Reader, visit func(Record) error) error {
 	if err != nil {
 		return err
 	}
-	reader := &dumpReader{Dump: d, scanner: bufio.NewScanner(text)}
+	buffered := bufio.NewReader(text)
+	start, _ := buffered.Peek(buffered.Size()) // an error comes again with the first read
+	// A title may come first. After a header, JSON is some job's comment.
+	if at := jsonStart.FindSubmatchIndex(start); at != nil && !strings.Contains(columnKey(strings.ReplaceAll(string(start[:at[2]]), "%", "")), "jobid") {
+		_, _ = buffered.Discard(at[2])
+		return d.readJSON(buffered, visit)
+	}
+	reader := &dumpReader{Dump: d, scanner: bufio.NewScanner(buffered)}
 	reader.scanner.Buffer(make([]byte, 64<<10), maxLineBytes)
 	reader.scanner.Split(scanLines)
 	if err = reader.findHeader(); err == nil {
@@ -131,11 +142,10 @@ func (r *dumpReader) findHeader() error {
 	return fmt.Errorf("it has no header with a JobID column: save it with\n  %s", DumpCommand)
 }
 
-func (r *dumpReader) readJobs(visit func(Record) error) error {
-	var job, next row
-	var early []row // steps that came before their job
+// withoutRepeats drops a record of a run that has been seen, as in dumps that overlap, and one of no job.
+func withoutRepeats(visit func(Record) error) func(Record) error {
 	seen, seed := map[uint64]struct{}{}, maphash.MakeSeed()
-	flush := func() error {
+	return func(job Record) error {
 		run := maphash.Comparable(seed, struct {
 			cluster, id, state string
 			submit, start      int64
@@ -146,8 +156,14 @@ func (r *dumpReader) readJobs(visit func(Record) error) error {
 		if !job.Start.IsZero() { // without a start, two runs look alike
 			seen[run] = struct{}{}
 		}
-		return visit(job.Record)
+		return visit(job)
 	}
+}
+
+func (r *dumpReader) readJobs(visit func(Record) error) error {
+	var job, next row
+	var early []row // steps that came before their job
+	visit = withoutRepeats(visit)
 	for r.next(&next) {
 		switch {
 		case next.step && next.DisplayID == job.DisplayID:
@@ -158,7 +174,7 @@ func (r *dumpReader) readJobs(visit func(Record) error) error {
 			}
 			early = append(early, next)
 		default:
-			if err := flush(); err != nil {
+			if err := visit(job.Record); err != nil {
 				return err
 			}
 			job = next
@@ -171,7 +187,7 @@ func (r *dumpReader) readJobs(visit func(Record) error) error {
 			early = early[:0]
 		}
 	}
-	return flush()
+	return visit(job.Record)
 }
 
 // next reads the next row that can be read.

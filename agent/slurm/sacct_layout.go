@@ -11,7 +11,7 @@ import (
 )
 
 // DumpCommand saves all that the reader uses.
-const DumpCommand = "sacct -P -a -D -S START -o JobID,JobIDRaw,JobName,User,Account,Partition,State,Submit,Start,End,Elapsed,NodeList,AllocTRES,AdminComment"
+const DumpCommand = "sacct -P -a -D -S START -o JobID,JobIDRaw,JobName,User,Account,Partition,State,Submit,Start,End,Elapsed,NodeList,AllocTRES,AdminComment,TRESUsageInTot"
 
 // maxAlignments bounds the search for the delimiters that belong to a user's text.
 const maxAlignments = 2000
@@ -56,6 +56,9 @@ func readLayout(line, delimiter, commentField string) (*layout, error) {
 			known = allocationColumn()
 		case columnKey(cmp.Or(commentField, "AdminComment")):
 			known = commentColumn
+			if key == "admincomment" {
+				known = bothCommentsColumn
+			}
 		}
 		has[key] = true
 		l.names, l.columns = append(l.names, strings.TrimSpace(name)), append(l.columns, known)

@@ -28,8 +28,16 @@ type Record struct {
 
 	// Comment is the field that holds cotenant's summary.
 	Comment string
+	// AdminComment may hold another tool's record, whichever field the summary is in.
+	AdminComment string
 	// GPUBusy is Slurm's own gres/gpuutil for a job with whole GPUs, as the mean over them, 0 to 1.
 	GPUBusy *float64
+	// GPUMemoryPeak is Slurm's own gres/gpumem, in bytes: that of the largest step, over all its GPUs.
+	GPUMemoryPeak *float64
+	// GPUMemoryHeld is the size of the job's GPUs, and UseSource names the tool that measured GPUBusy.
+	// Slurm gives neither.
+	GPUMemoryHeld *float64
+	UseSource     string
 }
 
 // row is one line of a dump: a job, or one of its steps.
@@ -38,6 +46,7 @@ type row struct {
 	step           bool
 	tasks          int
 	total, average TRES // the step's use: its total, and the mean over its tasks
+	largest        TRES // and that of its largest task
 	cpus, nodes    int
 	uid            string
 	oldGRES        TRES
@@ -99,6 +108,11 @@ var (
 		return &seconds, err
 	})
 	commentColumn = column{set: word(func(r *row) *string { return &r.Comment }).set, text: true}
+
+	bothCommentsColumn = column{text: true, set: func(r *row, value string) error {
+		r.Comment, r.AdminComment = value, value
+		return nil
+	}}
 )
 
 // columns are by lower-case name, apart from AllocTRES, which each dump has its own of. Any other is read past.
@@ -126,9 +140,12 @@ var columns = map[string]column{
 	"allocgres":      tresList(func(r *row) *TRES { return &r.oldGRES }),
 	"tresusageintot": tresList(func(r *row) *TRES { return &r.total }),
 	"tresusageinave": tresList(func(r *row) *TRES { return &r.average }),
+	"tresusageinmax": tresList(func(r *row) *TRES { return &r.largest }),
 	"reqtres":        {list: true},
 
-	"admincomment": textColumn, "comment": textColumn, "systemcomment": textColumn, "extra": textColumn,
+	"admincomment": {set: word(func(r *row) *string { return &r.AdminComment }).set, text: true},
+
+	"comment": textColumn, "systemcomment": textColumn, "extra": textColumn,
 	"submitline": textColumn, "workdir": textColumn, "constraints": textColumn, "container": textColumn,
 	"stdin": textColumn, "stdout": textColumn, "stderr": textColumn,
 }
@@ -173,11 +190,20 @@ func (r *row) complete() {
 	}
 }
 
-// addUsage takes in the gres/gpuutil of one of the job's steps, or of its own row.
+// addUsage takes in what Slurm measured for one of the job's steps, or for its own row.
 func (r *Record) addUsage(step *row) {
 	usage, tasks := step.total, 1
-	if usage.GPUUtil == nil {
+	if usage.GPUUtil == nil && usage.GPUMemory == nil {
 		usage, tasks = step.average, max(step.tasks, 1)
+	}
+	if usage.GPUUtil == nil && usage.GPUMemory == nil && step.tasks == 1 {
+		usage = step.largest
+	}
+	// Slurm measures memory by process, so the figure is a share's own too. It writes 0 where it cannot measure.
+	if usage.GPUMemory != nil {
+		if peak := *usage.GPUMemory * float64(tasks); peak > 0 && (r.GPUMemoryPeak == nil || peak > *r.GPUMemoryPeak) {
+			r.GPUMemoryPeak = &peak
+		}
 	}
 	if usage.GPUUtil == nil || r.Alloc.GPUs == 0 {
 		return

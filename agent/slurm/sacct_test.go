@@ -129,6 +129,9 @@ func TestTRESCountsEachGPUOnce(t *testing.T) {
 		"gres/gpu:4090=2":                       {GPUs: 2, GPUType: "4090"},
 		"gres/shard:l40s=2,gres/shard=2":        {Shards: 2, GPUType: "l40s"},
 		"gres/gpu=2K,cpu=20K":                   {GPUs: 2048, CPUs: 20480},
+		"cpu=6,gres/cpu:z=3,gres/cpu=3":         {CPUs: 6},
+		"gres/mem=1,mem=2M,node=1,gres/node=9":  {Memory: 2 << 20, Nodes: 1},
+		"gpu:2,cpu:4":                           {GPUs: 2},
 		"gres/mps=50,license/gpu=3":             {MPS: 50},
 		"gres/gpu=0,mem=320.5G,energy=1439089":  {Memory: 641 << 29},
 		"gres/gpumem=2M,gres/gpuutil=100":       {GPUUtil: new(100.0), GPUMemory: new(float64(2 << 20))},
@@ -162,6 +165,30 @@ func TestSlurmsOwnUtilizationIsAMeanOverGPUs(t *testing.T) {
 			if math.Abs(got-test.want) > 1e-9 {
 				t.Errorf("%q: got %v, want %v", rows, got, test.want)
 			}
+		}
+	}
+}
+
+func TestSlurmsOwnMemoryPeakIsThatOfTheLargestStep(t *testing.T) {
+	for _, test := range []struct {
+		column, gres string
+		steps        []string // each has its tasks and its use
+		wantGiB      float64  // 0 is unknown
+	}{
+		{"TRESUsageInTot", "gpu=2", []string{"1|gres/gpumem=2G", "2|gres/gpumem=12288M", "1|gres/gpumem=0"}, 12},
+		{"TRESUsageInTot", "shard=1", []string{"1|gres/gpumem=3G,gres/gpuutil=80"}, 3},
+		{"TRESUsageInTot", "gpu=1", []string{"1|gres/gpumem=0,gres/gpuutil=0"}, 0},
+		{"TRESUsageInAve", "gpu=4", []string{"4|gres/gpumem=2G"}, 8},
+		{"TRESUsageInMax", "gpu=1", []string{"1|gres/gpumem=2G"}, 2},
+		{"TRESUsageInMax", "gpu=4", []string{"4|gres/gpumem=2G"}, 0}, // the other tasks' use is not given
+	} {
+		text := "JobID|AllocTRES|NTasks|" + test.column + "\n7|gres/" + test.gres + "||\n"
+		for i, step := range test.steps {
+			text += fmt.Sprintf("7.%d||%s\n", i, step)
+		}
+		records, _ := readDump(t, text)
+		if got := records[0].GPUMemoryPeak; (got == nil) != (test.wantGiB == 0) || got != nil && *got != test.wantGiB*(1<<30) {
+			t.Errorf("%q: got %v, want %v GiB", text, got, test.wantGiB)
 		}
 	}
 }
@@ -213,6 +240,8 @@ func TestSacctTellsNoAccountingFromFailure(t *testing.T) {
 
 func FuzzDump(f *testing.F) {
 	f.Add(cleanDump)
+	f.Add(jsonDump(oldJSONJobs))
+	f.Add(jsonDump(newJSONJobs))
 	f.Add(strings.ReplaceAll(cleanDump, "|", ","))
 	f.Add("\"JobIDRaw\";AllocGRES;Comment;TRESUsageInAve;End;Elapsed\n1;gpu:a:2;\"x\ny\";gres/gpuutil=5;1772323239;1-0:0:1\n")
 	f.Fuzz(func(t *testing.T, text string) {

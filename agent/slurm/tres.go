@@ -40,11 +40,17 @@ func ParseTRES(list string) (TRES, error) {
 	var tres TRES
 	var gpus, shards, mps gresCount
 	for item := range strings.SplitSeq(strings.ToLower(list), ",") {
-		name, value, err := splitTRES(strings.TrimSpace(item))
+		item = strings.TrimSpace(item)
+		name, value, err := splitTRES(item)
 		if err != nil {
 			return TRES{}, err
 		}
 		kind, gpuType, _ := strings.Cut(name, ":")
+		// A site may have a GRES that is named like one of Slurm's own resources.
+		isGRES := strings.HasPrefix(item, "gres") || gpuType != "" || !strings.Contains(item, "=")
+		if isGRES && (kind == "cpu" || kind == "node" || kind == "mem") {
+			continue
+		}
 		switch kind {
 		case "cpu":
 			if tres.CPUs > 0 {

@@ -40,7 +40,8 @@ func (s *Source) newJob(record *slurm.Record, runs []share.Run) Job {
 	}
 	perGPU := s.ShardsPerGPU
 	if len(runs) == 0 {
-		job.SacctBusy = record.GPUBusy
+		job.SacctBusy, job.otherPeak, job.otherHeld = record.GPUBusy, record.GPUMemoryPeak, record.GPUMemoryHeld
+		job.otherSource = cmp.Or(record.UseSource, "sacct")
 	} else {
 		perGPU = job.addRuns()
 	}

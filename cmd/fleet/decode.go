@@ -85,6 +85,9 @@ func (b *batch) decode(detail bool) *batch {
 	for i := range b.records {
 		record := &b.records[i]
 		runs, err := read(record.Comment)
+		if err == nil && len(runs) == 0 {
+			err = addJobstats(record)
+		}
 		if err != nil {
 			b.badSummaries = append(b.badSummaries, fmt.Sprintf("job %s: %v", record.DisplayID, err))
 		}

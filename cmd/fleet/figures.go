@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"slices"
 
 	"cotenant/agent/advice"
@@ -23,7 +24,7 @@ type Figures struct {
 // Figures sums up the job's use.
 func (j Job) Figures() Figures {
 	usage, allocations := j.Usage(), j.Allocations()
-	figures := Figures{MemoryPeak: advice.MemoryPeak(usage), EnergyJoules: usage.EnergyJoules}
+	figures := Figures{MemoryPeak: cmp.Or(advice.MemoryPeak(usage), j.otherPeak), MemoryLimit: j.otherHeld, EnergyJoules: usage.EnergyJoules}
 	meanShare := 1.0
 	if len(allocations) > 0 {
 		var shares, memory float64

@@ -57,8 +57,11 @@ type Job struct {
 
 	// Runs has one item for each node of which there is a record.
 	Runs []share.Run `json:"-"`
-	// SacctBusy is Slurm's own figure for whole GPUs, and is set only if there are no Runs.
+	// SacctBusy is Slurm's or jobstats' figure for whole GPUs, and is set only if there are no Runs.
 	SacctBusy *float64 `json:"-"`
+	// The rest of what those two measured.
+	otherPeak, otherHeld *float64
+	otherSource          string
 	// NodeCount is 0 if unknown.
 	NodeCount int `json:"-"`
 }

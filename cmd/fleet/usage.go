@@ -1,6 +1,8 @@
 package fleet
 
 import (
+	"cmp"
+
 	"cotenant/agent/share"
 )
 
@@ -12,7 +14,7 @@ func (j Job) Usage() share.Usage {
 			return share.Usage{}
 		}
 		busy := &share.Stat{Mean: *j.SacctBusy, Peak: *j.SacctBusy, Seconds: orZero(j.Elapsed)}
-		return share.Usage{Seconds: busy.Seconds, BusySource: "sacct", GPUBusy: busy, GPUUsed: busy}
+		return share.Usage{Seconds: busy.Seconds, BusySource: cmp.Or(j.otherSource, "sacct"), GPUBusy: busy, GPUUsed: busy}
 	}
 	all, gpus := j.Runs[0].Usage, len(j.Runs[0].Allocations)
 	for i, run := range j.Runs[1:] {

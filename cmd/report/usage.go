@@ -50,9 +50,13 @@ func (r Report) drawGauges(s *text.Screen) {
 		return fmt.Sprintf("of the time its kernels ran (from %s)", text.Word(r.Usage.BusySource))
 	})
 	gauge("Share used", r.ShareUsed, r.describeCompute)
-	gauge("GPU memory", ratio(r.MemoryPeak, r.MemoryLimit), func() string {
-		return fmt.Sprintf("peak %s of %s", text.Size(*r.MemoryPeak), text.Size(*r.MemoryLimit))
-	})
+	if r.MemoryPeak != nil && r.MemoryLimit == nil {
+		s.Line("%speak %s", label(s, "GPU memory"), text.Size(*r.MemoryPeak))
+	} else {
+		gauge("GPU memory", ratio(r.MemoryPeak, r.MemoryLimit), func() string {
+			return fmt.Sprintf("peak %s of %s", text.Size(*r.MemoryPeak), text.Size(*r.MemoryLimit))
+		})
+	}
 	var cpus float64
 	for _, run := range r.Runs {
 		if len(run.Allocations) > 0 {
@@ -75,7 +79,8 @@ func (r Report) drawCoverage(s *text.Screen) {
 	lacking := func(known *share.Stat) bool {
 		return known == nil || r.Elapsed != nil && *r.Elapsed-known.Seconds > max(2, *r.Elapsed/20)
 	}
-	if len(r.MissingNodes) == 0 && !slices.ContainsFunc(series, lacking) {
+	byOthers := len(r.Runs) == 0 && r.MemoryPeak != nil // Slurm and jobstats do not say how much they saw
+	if byOthers || len(r.MissingNodes) == 0 && !slices.ContainsFunc(series, lacking) {
 		return
 	}
 	part := func(i int) string { return text.Or(r.CoverageOf(series[i]), text.Percent) }
