@@ -99,6 +99,10 @@ STREAM_SYNC(cuStreamQuery_ptsz, CU_STREAM_PER_THREAD)
 SYNC(cuEventSynchronize, (CUevent event), (event))
 SYNC(cuEventQuery, (CUevent event), (event))
 
+// To pageable memory this copy blocks, and some programs have no other sync.
+SYNC(cuMemcpyDtoHAsync_v2, (uintptr_t a, ANY_PARAMETERS), (a, ANY_ARGUMENTS))
+SYNC(cuMemcpyDtoHAsync_v2_ptsz, (uintptr_t a, ANY_PARAMETERS), (a, ANY_ARGUMENTS))
+
 #define COPY(name)                                                                                                     \
 	SYNC(name, (uintptr_t a, ANY_PARAMETERS), (a, ANY_ARGUMENTS))                                                  \
 	SYNC(name##_ptds, (uintptr_t a, ANY_PARAMETERS), (a, ANY_ARGUMENTS))

@@ -82,7 +82,7 @@ func TestEverySyncEndsABurst(t *testing.T) {
 	c.ok("cuEventCreate &6 0", "cuMemAlloc_v2 &7 64")
 	syncs := []string{
 		"cuCtxSynchronize", "cuCtxSynchronize@13000/0 $2", "cuStreamSynchronize 0", "cuStreamSynchronize@12000/2 1",
-		"cuEventSynchronize $6", "cuMemcpyDtoH_v2 &20 $7 8",
+		"cuEventSynchronize $6", "cuMemcpyDtoH_v2 &20 $7 8", "cuMemcpyDtoHAsync_v2 &20 $7 8 0",
 	}
 	for i, line := range syncs {
 		c.ok(launch("0"), "cuEventRecord $6 0", line)
