@@ -175,7 +175,7 @@ static bool claim_slot(void)
 		slot = &mapped->slots[i];
 		annex = &mapped->annexes[i];
 		slot->bytes = slot->has_context = slot->dying = 0;
-		annex->most_bytes = annex->excess = annex->turn = annex->waiting_since = annex->stuck_at = 0;
+		annex->most_bytes = annex->changes = annex->excess = annex->turn = annex->waiting_since = annex->stuck_at = 0;
 		annex->unmeasured = 0;
 		annex->in_use = 1;
 		slot->sampled_at = clock_ns();

@@ -75,18 +75,21 @@ struct block ledger_take(enum kind kind, uint64_t id)
 		erase(block);
 	}
 	pthread_mutex_unlock(&blocks_lock);
+	if (taken.bytes)
+		ledger_begin_change();
 	return taken;
 }
 
 // finish_allocation follows ledger_reserve and the driver's answer.
 CUresult finish_allocation(CUresult result, struct block block)
 {
-	if (result != CUDA_SUCCESS) {
+	if (result == CUDA_SUCCESS) {
+		ledger_add(block);
+		raise_to(&page->memory_peak, ledger_job_total(page));
+	} else {
 		ledger_release(block.bytes);
-		return result;
 	}
-	ledger_add(block);
-	raise_to(&page->memory_peak, ledger_job_total(page));
+	ledger_end_change();
 	return result;
 }
 
@@ -97,6 +100,7 @@ CUresult finish_free(CUresult result, struct block block)
 		ledger_release(block.bytes);
 	else if (block.id)
 		ledger_add(block);
+	ledger_end_change();
 	return result;
 }
 

@@ -202,6 +202,8 @@ struct block {
 
 bool ledger_reserve(uint64_t bytes);
 void ledger_release(uint64_t bytes);
+void ledger_begin_change(void);
+void ledger_end_change(void);
 void ledger_adjust(int64_t bytes);
 uint64_t ledger_job_total(const struct page *job);
 uint64_t ledger_room(const struct page *job);

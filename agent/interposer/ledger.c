@@ -4,6 +4,7 @@
 #include "interposer.h"
 
 static atomic_flag refusal_said;
+static __thread bool changing;
 static uint64_t contexts; // of this process; contexts.c opens and closes one at a time
 
 static uint64_t saturating_add(uint64_t a, uint64_t b) { return a + b < a ? UINT64_MAX : a + b; }
@@ -75,15 +76,39 @@ bool ledger_refuse(uint64_t needed)
 	return false;
 }
 
+// Until a change ends, our count may be above the driver's, and the agent must not take that for a smaller excess.
+void ledger_begin_change(void)
+{
+	if (!changing)
+		annex->changes += (UINT64_C(1) << 32) + 1;
+	changing = true;
+}
+
+void ledger_end_change(void)
+{
+	if (changing)
+		annex->changes--;
+	changing = false;
+}
+
+static bool claim_for_change(uint64_t bytes, uint64_t *needed)
+{
+	ledger_begin_change();
+	if (claim(bytes, false, needed))
+		return true;
+	ledger_end_change();
+	return false;
+}
+
 bool ledger_reserve(uint64_t bytes)
 {
 	uint64_t needed;
-	if (!bytes || claim(bytes, false, &needed))
+	if (!bytes || claim_for_change(bytes, &needed))
 		return true;
 	pools_trim();
 	if (annex->excess) // the driver may have given it back since
 		await_measurement();
-	return claim(bytes, false, &needed) || ledger_refuse(needed);
+	return claim_for_change(bytes, &needed) || ledger_refuse(needed);
 }
 
 // ledger_adjust records a change that has already happened, whatever the limit.
@@ -99,6 +124,7 @@ bool ledger_open_context(void)
 		return ledger_refuse(needed);
 	if (contexts && !ledger_reserve(page->context_bytes))
 		return false;
+	ledger_end_change(); // a new context is measured as soon as it is made
 	contexts++;
 	raise_to(&page->memory_peak, ledger_job_total(page));
 	return true;

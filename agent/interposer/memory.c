@@ -195,6 +195,8 @@ EXPORT CUresult cuMemMap(CUdeviceptr address, size_t length, size_t offset, uint
 // One call may undo several mappings that lie end to end.
 EXPORT CUresult cuMemUnmap(CUdeviceptr address, size_t length)
 {
+	if (page)
+		ledger_begin_change();
 	CUresult result = REAL(cuMemUnmap)(address, length);
 	for (CUdeviceptr end = address + length; result == CUDA_SUCCESS && address < end;) {
 		struct block mapping = ledger_take(MAPPING, address);
@@ -203,6 +205,7 @@ EXPORT CUresult cuMemUnmap(CUdeviceptr address, size_t length)
 		finish_free(result, ledger_take(HANDLE, mapping.handle));
 		address += mapping.length;
 	}
+	ledger_end_change();
 	return result;
 }
 

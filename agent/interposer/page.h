@@ -44,6 +44,7 @@ struct slot {
 struct annex {
 	word in_use;	    // 0 for a process of the first release
 	word most_bytes;    // since the agent last measured the process
+	word changes;	    // allocations and frees: those begun, times 2^32, plus those that are in the driver now
 	word excess;	    // what the driver holds for it beyond its bytes and its context's reserve
 	word turn;	    // its part of the job's turn, in thousandths: see turns.c
 	word waiting_since; // for a turn

@@ -45,6 +45,7 @@ type slot struct {
 type annex struct {
 	inUse        atomic.Uint64
 	mostBytes    atomic.Uint64
+	changes      atomic.Uint64
 	excess       atomic.Uint64
 	turn         atomic.Uint64
 	waitingSince atomic.Uint64

@@ -49,10 +49,12 @@ func (p *Page) WantsMeasuring() bool {
 // process for its excess over the interposer's count. Calls must not overlap.
 func (p *Page) Measure(ask func() map[int]uint64) error {
 	var waiting []int
+	changes := map[*annex]uint64{}
 	err := p.access(func(l *layout) {
 		for i := range l.slotsInUse() {
 			// From here on the process raises this, so it covers whatever the driver's answer can include.
 			if a := &l.annexes[i]; a.inUse.Load() != 0 {
+				changes[a] = a.changes.Load()
 				a.mostBytes.Store(0)
 				a.mostBytes.CompareAndSwap(0, l.slots[i].bytes.Load())
 				if a.unmeasured.Load() != 0 {
@@ -69,7 +71,12 @@ func (p *Page) Measure(ask func() map[int]uint64) error {
 		p.eachProcess(l, func(pid int, s *slot, a *annex) {
 			if bytes, known := byDriver[pid]; known && a.inUse.Load() != 0 {
 				bytes = less(bytes, min(s.hasContext.Load(), 1)*p.settings.ContextBytes)
-				a.excess.Store(excess(a.excess.Load(), bytes, s.bytes.Load(), a.mostBytes.Load()))
+				seen := less(bytes, max(s.bytes.Load(), a.mostBytes.Load()))
+				// While an allocation or a free is under way, the excess may be larger than it seems.
+				if now := a.changes.Load(); now != changes[a] || uint32(now) != 0 {
+					seen = max(seen, a.excess.Load())
+				}
+				a.excess.Store(seen)
 			}
 		})
 		limit, overdraft := p.settings.MemoryLimit, p.settings.Overdraft
@@ -79,12 +86,6 @@ func (p *Page) Measure(ask func() map[int]uint64) error {
 			wakeAll(&l.annexes[i].unmeasured)
 		}
 	})
-}
-
-// excess keeps the earlier figure as far as it fits the driver's count. While the driver was being
-// asked, the process held at most so much by its own count, and it holds so much now.
-func excess(earlier, byDriver, now, most uint64) uint64 {
-	return min(max(earlier, less(byDriver, max(most, now))), less(byDriver, now))
 }
 
 // less subtracts, and stops at 0.

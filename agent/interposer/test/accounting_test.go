@@ -191,6 +191,21 @@ func TestMemoryThatComesAndGoesIsNoExcess(t *testing.T) {
 	j.wantUsed(0)
 }
 
+func TestAnAllocationThatTheDriverHasYetToShowHidesNoExcess(t *testing.T) {
+	j := newJobOn(t, emu.Settings{ContextBytes: 700 * mib}, meter.Settings{MemoryLimit: 4 * gib, ContextBytes: 500 * mib})
+	c := j.process()
+	for _, meanwhile := range [][]string{nil, {alloc(gib)}} {
+		err := j.page.Measure(func() map[int]uint64 {
+			defer c.ok(meanwhile...)
+			return j.onCard()
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	j.wantUsed(gib + 200*mib)
+}
+
 func (j *job) crowd(count, mibEach int) (succeeded int, c *client) {
 	j.t.Helper()
 	command := j.command(build(j.t, "crowd", "-L"+emutest.Product(j.t, "emu"), "-lcuda"))
