@@ -13,7 +13,7 @@ GO_SOURCES := go.mod go.sum $(shell find agent cmd db sandbox spank -type f \( -
 COMMANDS := cotenant cotenantd cotenant-hook cotenant-sandbox cotenant-selftest
 
 .DEFAULT_GOAL := all
-PRODUCTS := $(COMMANDS:%=bin/%) bin/cotenant_filter.lua
+PRODUCTS := $(COMMANDS:%=bin/%) $(patsubst etc/%,bin/%,$(wildcard etc/cotenant_*.lua))
 include $(wildcard spank/rules.mk agent/*/rules.mk sandbox/*/rules.mk)
 include etc/packaging/install.mk
 
@@ -25,7 +25,7 @@ $(COMMANDS:%=bin/%) &: $(GO_SOURCES)
 	$(GO) build -tags netgo -o bin/ $(COMMANDS:%=./cmd/%)
 	@touch $(COMMANDS:%=bin/%)
 
-bin/cotenant_filter.lua: etc/cotenant_filter.lua
+bin/cotenant_%.lua: etc/cotenant_%.lua
 	install -D -m 644 $< $@
 
 .PHONY: deps test lint demo bench fuzz clean

@@ -85,6 +85,15 @@ gpus: []
 #    observe_only: false
 #    context_reserve: 768M
 
+# Who shares: see docs/policies.md. An entry matches by partition, qos or account, and later entries win.
+# After a change, run `cotenant filter-table` on slurmctld's host and reload the agents.
+policies: []
+#  - partition: class  # a name or a list; with qos or account beside it, all must match
+#    one_gpu: 25%      # what a request for one GPU gets: whole, a percentage, or GPU memory such as 20G
+#    max_share: 50%    # the largest share that a job may ask for
+#    mode: timeslice   # for jobs that name none
+#    limit: 25%        # a ceiling on compute that jobs can only lower
+
 sample_interval: 1s
 log_level: info          # debug, info, warning or error
 

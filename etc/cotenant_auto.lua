@@ -72,6 +72,8 @@ local function mark(job, kind, text)
 	job.admin_comment = ("%s[cotenant-%s: %s]"):format(own, kind, (text:lower():gsub("[%c%[%]|\"'\\]", "")))
 end
 
+auto.mark = mark
+
 -- What one job's history says ---------------------------------------------------------------------
 
 local Past = {}

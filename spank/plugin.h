@@ -7,12 +7,37 @@
 
 #include "half.h"
 
+/* Slurm names an option's variable so, and then by its key. Clients read it with SLURM_SPANK_ in front. */
+#define OPTION_VARIABLE "_SLURM_SPANK_OPTION_cotenant_gpu_"
+/* Says which components of a heterogeneous job asked for --gpu-share, as in ",0,2,". */
+#define SHARE_GROUPS "COTENANT_SHARE_GROUPS"
+/* Says that srun left it to the submit filter to ask for its GPU. */
+#define GPU_SET_ASIDE "COTENANT_GPU_SET_ASIDE"
+
+/* The program that submits a job, as it reads one component's options. */
+struct client {
+	enum { SBATCH, SALLOC, SRUN } command;
+	int component;
+	bool has_policies; /* plugstack.conf says that the filter may turn one GPU into a share */
+};
+
 /* options.c: the --gpu-* options. */
 void options_register(spank_t spank);
+void options_read_twins(struct client client);
 bool option_given(const char *key); /* as in "share" */
 void options_put_json(FILE *json);
-void options_pass_to_prolog(spank_t spank);
+void options_pass_on(spank_t spank, struct client client);
+void options_keep_to_component(spank_t spank, uint32_t job_id);
 void options_hide_from_task(spank_t spank);
+
+/* submit.c: a job's or a step's request for one GPU. */
+void submit_prepare(spank_t spank, struct client client);
+
+/* inherit.c: the environment of a client that runs inside a job. */
+bool shows_share(void);
+void forget_parent_request(void);
+void forget_parent_memory(void);
+void keep_one_kind_of_memory(void);
 
 /* call.c: one call to the agent. The caller frees what these return, which is NULL after a failure. */
 struct call {

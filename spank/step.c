@@ -117,6 +117,7 @@ void step_start(spank_t spank, const char *run_dir)
 
 	spank_get_item(spank, S_JOB_ID, &step.job_id);
 	spank_get_item(spank, S_JOB_STEPID, &step_id);
+	options_keep_to_component(spank, step.job_id);
 	set_run_dir(run_dir);
 	step.daemon = getpid();
 	step.batch = step_id == SLURM_BATCH_SCRIPT;
@@ -189,6 +190,10 @@ int step_task_init(spank_t spank)
 	if (!refusal && option_given("share") && !holds_share)
 		refusal = "--gpu-share was given, but Slurm allocated no share. It is an option for a new job, and needs "
 			  "cotenant's submit filter in the site's job_submit.lua. Use --gres=shard:N, or ask your admin.";
+	if (!refusal && job_has_variable(spank, GPU_SET_ASIDE) && !holds_share && !job_has_variable(spank, "SLURM_STEP_GPUS"))
+		refusal = "the job asked for a GPU, but got none. plugstack.conf has policies=on, which needs this release's submit "
+			  "filter in the site's job_submit.lua. Use sbatch or salloc, and ask your admin to run `cotenant doctor`.";
+	spank_unsetenv(spank, GPU_SET_ASIDE);
 	spank_get_item(spank, S_TASK_ID, &task);
 	if (!refusal) {
 		options_hide_from_task(spank);

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"cotenant/agent/config/site"
+	"cotenant/agent/internal/policy"
 	"cotenant/agent/share"
 )
 
@@ -27,14 +28,15 @@ type Config struct {
 	DrainOnLostGPU bool          `mapstructure:"drain_on_lost_gpu"`
 	JobSummary     bool          `mapstructure:"job_summary"`
 
-	Memory     Memory     `mapstructure:"memory"`
-	CPU        CPU        `mapstructure:"cpu"`
-	MPS        MPS        `mapstructure:"mps"`
-	Timeslice  Timeslice  `mapstructure:"timeslice"`
-	MIG        MIG        `mapstructure:"mig"`
-	Interposer Interposer `mapstructure:"interposer"`
-	Pack       Pack       `mapstructure:"pack"`
-	GPUs       []GPU      `mapstructure:"gpus"`
+	Memory     Memory      `mapstructure:"memory"`
+	CPU        CPU         `mapstructure:"cpu"`
+	MPS        MPS         `mapstructure:"mps"`
+	Timeslice  Timeslice   `mapstructure:"timeslice"`
+	MIG        MIG         `mapstructure:"mig"`
+	Interposer Interposer  `mapstructure:"interposer"`
+	Pack       Pack        `mapstructure:"pack"`
+	GPUs       []GPU       `mapstructure:"gpus"`
+	Policies   policy.List `mapstructure:"policies"`
 
 	History `mapstructure:",squash"`
 }

@@ -16,6 +16,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"cotenant/agent/config/site"
+	"cotenant/agent/internal/policy"
 	"cotenant/agent/share"
 )
 
@@ -91,18 +92,26 @@ func checkNothingIsDropped(text []byte) error {
 		if _, ok := known[key]; !ok && value == nil {
 			return unknownKey(key)
 		}
+		if key == "policies" {
+			if err := checkPolicyForm(value); err != nil {
+				return err
+			}
+		}
 		seen[key] = true
 	}
 	return nil
 }
 
 func unknownKey(key string) error {
+	if err := unknownPolicyKey(key); err != nil {
+		return err
+	}
 	return fmt.Errorf("unknown key %.60q: the cotenant.yaml that ships lists every key", key)
 }
 
 // decodeScalar reads values in the forms that people write.
 func decodeScalar(from, to reflect.Type, value any) (any, error) {
-	if from.Kind() == reflect.Map || from.Kind() == reflect.Slice {
+	if (from.Kind() == reflect.Map || from.Kind() == reflect.Slice) && to != reflect.TypeFor[policy.Amount]() {
 		return value, nil
 	}
 	text := strings.TrimSpace(fmt.Sprint(value))
@@ -113,6 +122,10 @@ func decodeScalar(from, to reflect.Type, value any) (any, error) {
 		return share.ParseSize(text)
 	case reflect.TypeFor[share.Mode]():
 		return share.ParseMode(text)
+	case reflect.TypeFor[policy.Amount]():
+		return policy.ParseAmount(text)
+	case reflect.TypeFor[policy.Percent]():
+		return share.ParsePercent(text)
 	case reflect.TypeFor[bool]():
 		return share.ParseSwitch(text)
 	case reflect.TypeFor[string]():
@@ -150,7 +163,7 @@ func (c *Config) validate() []error {
 			problems = append(problems, within(fmt.Sprintf("gpus[%d].context_reserve", i), *gpu.ContextReserve, 0, maxContextReserve))
 		}
 	}
-	return slices.Concat(problems, c.CPU.validate(), c.Pack.validate(), c.History.validate())
+	return slices.Concat(problems, c.CPU.validate(), c.Pack.validate(), c.History.validate(), validatePolicies(c.Policies))
 }
 
 const maxContextReserve = Size(8 * share.GiB)

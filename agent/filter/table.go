@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 
+	"cotenant/agent/internal/policy"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 )
@@ -22,10 +23,16 @@ const DefaultPath = "/etc/cotenant/gpus.lua"
 type Table struct {
 	Text    string
 	Missing []string // their agents have published nothing
+	Strays  []string // see Rules.Strays
 }
 
-// Fetch builds the table from what slurmctld holds.
+// Fetch builds the table of a site with no policies.
 func Fetch(ctx context.Context, client slurm.Client) (Table, error) {
+	return FetchFor(ctx, client, nil)
+}
+
+// FetchFor builds the table from what Slurm holds, and from the site's policies.
+func FetchFor(ctx context.Context, client slurm.Client, policies policy.List) (Table, error) {
 	settings, err := client.Settings(ctx)
 	if err != nil {
 		return Table{}, err
@@ -35,12 +42,21 @@ func Fetch(ctx context.Context, client slurm.Client) (Table, error) {
 		return Table{}, err
 	}
 	nodes, err := client.Nodes(ctx)
-	return Build(nodes, settings, version), err
+	if err != nil {
+		return Table{}, err
+	}
+	rules, err := FetchRules(ctx, client, settings, policies)
+	return rules.Build(nodes, settings, version), err
+}
+
+// Build makes the table of a site with no rules.
+func Build(nodes []slurm.Node, settings map[string]string, version slurm.Version) Table {
+	return Rules{}.Build(nodes, settings, version)
 }
 
 // Build writes a row for each kind of GPU: those of one type on nodes of one shape.
-func Build(nodes []slurm.Node, settings map[string]string, version slurm.Version) Table {
-	var table Table
+func (r Rules) Build(nodes []slurm.Node, settings map[string]string, version slurm.Version) Table {
+	table := Table{Strays: r.Strays()}
 	counts := map[string]int{}
 	for _, node := range nodes {
 		if node.Offer == nil && len(node.Counts("shard"))+len(node.Counts("mps")) > 0 {
@@ -63,9 +79,12 @@ func Build(nodes []slurm.Node, settings map[string]string, version slurm.Version
 	}
 	perCPU, _ := strconv.Atoi(settings["MaxMemPerCPU"]) // 0 for UNLIMITED
 	perNode, _ := strconv.Atoi(settings["MaxMemPerNode"])
-	fmt.Fprintf(&text, "-- Written by `cotenant filter-table`. Run it again when GPUs, nodes or partitions change.\n"+
-		"return {\n\tversion = 1, gres_prefix = %s,\n\tmemory_is_consumable = %t, max_mem_per_cpu = %d, max_mem_per_node = %d,\n\tkinds = {\n",
-		Quote(prefix), strings.Contains(strings.ToUpper(settings["SelectTypeParameters"]), "MEMORY"), perCPU, perNode)
+	defaultPerCPU, _ := strconv.Atoi(settings["DefMemPerCPU"])
+	fmt.Fprintf(&text, "-- Written by `cotenant filter-table`. Run it again when GPUs, nodes, partitions, limits or policies change.\n"+
+		"return {\n\tversion = 1, gres_prefix = %s,\n\tmemory_is_consumable = %t, max_mem_per_cpu = %d, max_mem_per_node = %d, def_mem_per_cpu = %d,\n",
+		Quote(prefix), strings.Contains(strings.ToUpper(settings["SelectTypeParameters"]), "MEMORY"), perCPU, perNode, defaultPerCPU)
+	r.write(&text, settings)
+	text.WriteString("\tkinds = {\n")
 	for _, row := range slices.Sorted(maps.Keys(counts)) {
 		fmt.Fprintf(&text, "\t\t{ %s, count = %d },\n", row, counts[row])
 	}

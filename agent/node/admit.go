@@ -94,6 +94,9 @@ func (n *Node) admit(ctx context.Context, id uint32, options share.Options) (*ro
 
 	// The folder holds what an agent with no record of the job needs to pick it up as it was.
 	options = cmp.Or(j.Dir.ReadOptions(), options)
+	if job.Marks.Options != nil {
+		options = *job.Marks.Options
+	}
 	if err := errors.Join(j.Dir.Create(), j.Dir.WriteOptions(options)); err != nil {
 		return nil, err
 	}

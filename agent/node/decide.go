@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"fmt"
 
 	"cotenant/agent/internal/moderule"
@@ -78,12 +79,13 @@ func setMode(j *roster.Job, allocation int, mode share.Mode, reason string) {
 
 func (n *Node) limitShare(j *roster.Job, in arrival) error {
 	a := j.Allocation()
+	terms := in.marks.Policy.Under(j.Settings.Policies.For(j.Partition, j.QOS, j.Account))
 	choice, err := moderule.Choose(moderule.Inputs{
 		Job: moderule.Job{
-			Asked: j.Request.Mode, Limit: j.Request.Limit, GRES: a.GRES, Share: a.Share,
+			Asked: j.Request.Mode, Limit: terms.Ceiling(j.Request.Limit), GRES: a.GRES, Share: a.Share,
 			NoInterposer: !preload.Wanted(j, share.Timeslice), Advice: adviceIn(in.marks), Earlier: in.earlier,
 		},
-		Site:    moderule.Site{Configured: j.Settings.Mode, MPSIsSafe: j.Settings.MPS.IsSafe()},
+		Site:    moderule.Site{Configured: cmp.Or(terms.Mode, j.Settings.Mode), MPSIsSafe: j.Settings.MPS.IsSafe()},
 		Current: n.modeOf(j.Card()),
 	})
 	if err != nil {

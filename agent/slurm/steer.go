@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"cotenant/agent/internal/policy"
 	"cotenant/agent/share"
 )
 
@@ -20,6 +21,9 @@ type Marks struct {
 	MIG    string // why the job was sent to a GPU in MIG mode
 	Use    *MarkedUse
 	Advice *MarkedAdvice
+
+	Options *share.Options // the job's own, where its steps may bring another component's, or none
+	Policy  policy.Terms   // the mode and limit of its policy when it was submitted
 
 	HeldUntil time.Time // the start time that the filter gave it, for the co-scheduler to have a say
 	Mode      string    // its --gpu-mode, if it was held
@@ -83,6 +87,10 @@ func ParseMarks(comment string) (marks Marks) {
 			}
 		case "mode":
 			marks.Advice = parseAdvice(text)
+		case "options":
+			marks.Options = parseOptions(text)
+		case "policy":
+			marks.Policy = parseTerms(text)
 		case "hold":
 			var until int64
 			if _, err := fmt.Sscanf(text, "until=%d mode=%s", &until, &marks.Mode); err == nil {

@@ -7,6 +7,7 @@ import (
 	"github.com/google/renameio/v2"
 	"github.com/spf13/cobra"
 
+	"cotenant/agent/config"
 	"cotenant/agent/config/site"
 	"cotenant/agent/filter"
 	"cotenant/agent/slurm"
@@ -17,15 +18,23 @@ func filterTableCommand() *cobra.Command {
 	var partial bool
 	cmd := &cobra.Command{
 		Use:   "filter-table",
-		Short: "Write the table of GPUs that the submit filter reads",
-		Long: "Write the table of GPUs that the submit filter reads.\n\n" +
-			"Run it on slurmctld's host once the agents are up, and again when GPUs, nodes or partitions change.\n" +
-			"The filter notices the new table within a second.",
+		Short: "Write the table of GPUs and policies that the submit filter reads",
+		Long: "Write the table of GPUs and policies that the submit filter reads.\n\n" +
+			"Run it on slurmctld's host once the agents are up, and again when GPUs, nodes, partitions, limits\n" +
+			"or policies change. " +
+			"The filter notices the new table within a second. After an error, the old table stays.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			table, err := filter.Fetch(cmd.Context(), slurm.Client{BinDir: site.Load(site.Path()).SlurmBinDir})
+			settings, err := config.Load(site.Path())
 			if err != nil {
 				return err
+			}
+			table, err := filter.FetchFor(cmd.Context(), slurm.Client{BinDir: settings.SlurmBinDir}, settings.Policies)
+			if err != nil {
+				return err
+			}
+			for _, stray := range table.Strays { // it may be about to be made
+				cmd.PrintErrf("cotenant: warning: %s, so that name matches no job.\n", stray)
 			}
 			if len(table.Missing) > 0 && !partial {
 				return fmt.Errorf("no agent has published the GPUs of %.200s: start cotenantd there and give it a few seconds, or leave those nodes out with --partial",

@@ -35,6 +35,7 @@ var templates embed.FS
 var products = []string{
 	"cotenant", "cotenantd", "cotenant-hook", "cotenant-prolog", "cotenant-epilog", "cotenant-sandbox", "gpuload",
 	"spank_cotenant.so", "libcotenant_step.so", "libcotenant_interposer.so", "cotenant_filter.lua", "cotenant_auto.lua",
+	"cotenant_request.lua", "cotenant_gpus.lua", "cotenant_policy.lua", "cotenant_host.lua", "cotenant_share.lua",
 	"cotenant-selftest", "cotenant-probe",
 }
 

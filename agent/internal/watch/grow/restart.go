@@ -50,6 +50,10 @@ func (w Watcher) requeue(ctx context.Context, j *roster.Job, count int, needed u
 	if a := j.Allocation(); count > a.CountPerGPU || count <= a.Count {
 		return slurm.Job{}, fmt.Errorf("no share of this GPU holds %s", share.FormatSize(needed))
 	}
+	most := w.Node.Settings().Policies.For(j.Partition, j.QOS, j.Account).MaxShare
+	if most.IsShare() && count > most.Count(j.Allocation().CountPerGPU, w.Node.MemoryOf(j.Card())) {
+		return slurm.Job{}, fmt.Errorf("the largest share in its partition, QOS or account is %v", most)
+	}
 	job, err := w.Slurm.Job(ctx, j.JobID, w.Node.Name)
 	if err != nil {
 		return job, err

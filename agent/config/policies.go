@@ -1,0 +1,84 @@
+package config
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"cotenant/agent/internal/policy"
+)
+
+// maxPolicies keeps a submission quick: the filter looks at each of them.
+const maxPolicies = 1000
+
+// reservedPolicyKeys are names that a policy may not use yet. They are refused, since a site would rely on them.
+var reservedPolicyKeys = []string{"first_run", "extend_time", "idle_warn", "idle_cancel", "guests"}
+
+const policyKeys = "one_gpu, max_share, mode or limit"
+
+var (
+	policyKey = regexp.MustCompile(`^policies\[\d+\]\.(.*)$`)
+	slurmName = regexp.MustCompile(`^[^\s,*?[:cntrl:]]{1,200}$`)
+)
+
+// unknownPolicyKey is nil for a key that is not in a policy.
+func unknownPolicyKey(key string) error {
+	switch match := policyKey.FindStringSubmatch(key); {
+	case match == nil:
+		return nil
+	case slices.Contains(reservedPolicyKeys, strings.ToLower(match[1])):
+		return fmt.Errorf("%s is not supported yet: take it out. A policy sets %s", key, policyKeys)
+	default:
+		return fmt.Errorf("unknown key %.60q: a policy matches by partition, qos or account, and sets %s", key, policyKeys)
+	}
+}
+
+// checkPolicyForm finds what would be decoded as something else: a key with no value matches every job.
+func checkPolicyForm(value any) error {
+	entries, isList := value.([]any)
+	if value != nil && !isList {
+		return fmt.Errorf("policies must be a list: write it as in %q", "policies: [{partition: class, one_gpu: 25%}]")
+	}
+	for i, entry := range entries {
+		keys, isMap := entry.(map[string]any)
+		if !isMap {
+			return fmt.Errorf("policies[%d] must be keys with values, as in %q", i, "{partition: class, one_gpu: 25%}")
+		}
+		for key, value := range keys {
+			if value == nil || strings.Trim(fmt.Sprint(value), "[] ,;") == "" {
+				return fmt.Errorf("policies[%d].%.60s has no value: give it one, or take the key out", i, key)
+			}
+		}
+	}
+	return nil
+}
+
+func validatePolicies(policies policy.List) []error {
+	if len(policies) > maxPolicies {
+		return []error{fmt.Errorf("policies: %d is more than %d. One policy can list many names, as in account: [a, b]", len(policies), maxPolicies)}
+	}
+	var problems []error
+	for i, p := range policies {
+		fault := func(format string, args ...any) {
+			problems = append(problems, fmt.Errorf("policies[%d]%s", i, fmt.Sprintf(format, args...)))
+		}
+		names := slices.Concat(p.Partition, p.QOS, p.Account)
+		if len(names) == 0 {
+			fault(" names no jobs: give it a partition, qos or account")
+		}
+		if at := slices.IndexFunc(names, func(name string) bool { return !slurmName.MatchString(name) }); at >= 0 {
+			fault(": %.40q is no name of a partition, QOS or account: list each in full, as in [a, b]", names[at])
+		}
+		if p.Terms == (policy.Terms{}) {
+			fault(" sets nothing: give it %s", policyKeys)
+		}
+		if p.MaxShare.Whole {
+			fault(".max_share: whole is not a share: write 100%%")
+		}
+		if one, most := p.OneGPU, p.MaxShare; most.Fraction > 0 && one.Fraction > most.Fraction || most.Bytes > 0 && one.Bytes > most.Bytes {
+			fault(".one_gpu: %v is above max_share, %v: lower the one or raise the other", one, most)
+		}
+	}
+	return problems
+}

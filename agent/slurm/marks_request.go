@@ -1,0 +1,33 @@
+package slurm
+
+import (
+	"strconv"
+	"strings"
+
+	"cotenant/agent/internal/policy"
+	"cotenant/agent/share"
+)
+
+// markedValues reads "mode=mps limit=60%".
+func markedValues(text string) map[string]string {
+	values := map[string]string{}
+	for _, word := range strings.Fields(text) {
+		key, value, _ := strings.Cut(word, "=")
+		values[key] = value
+	}
+	return values
+}
+
+func parseOptions(text string) *share.Options {
+	values := markedValues(text)
+	return &share.Options{Mode: values["mode"], Limit: values["limit"], Grow: values["grow"] != "", Interposer: values["interposer"]}
+}
+
+func parseTerms(text string) (terms policy.Terms) {
+	values := markedValues(text)
+	terms.Mode, _ = share.ParseMode(values["mode"])
+	if limit, _ := strconv.ParseFloat(values["limit"], 64); limit > 0 && limit <= 1 {
+		terms.Limit = policy.Percent(limit)
+	}
+	return terms
+}

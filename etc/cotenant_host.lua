@@ -1,0 +1,135 @@
+-- The part of cotenant's submit filter that gives a share its part of a whole GPU's cores and host memory.
+
+local Request = ...
+local given = Request.given
+
+local TOLERANCE = 1e-9
+local NO_LIMIT = math.huge
+
+local host = {}
+
+-- Returns DefCpuPerGPU or DefMemPerGPU, by the key "cpus" or "mib": the least among the job's partitions.
+local function site_default(key, place, site)
+	local least
+	for _, name in ipairs(place.partitions) do
+		local value = ((site.partition_per_gpu or {})[name] or {})[key] or (site.per_gpu or {})[key]
+		least = value and math.min(value, least or value) or least
+	end
+	return least
+end
+
+-- Returns the most CPUs and memory on each node that the job's QOS, association and partitions allow.
+local function allowed(place, site, nodes)
+	local cpus, mib = NO_LIMIT, given(site.max_mem_per_node) or NO_LIMIT
+	for _, limit in ipairs(place.limits) do
+		cpus = math.min(cpus, limit.node_cpus or NO_LIMIT, (limit.cpus or NO_LIMIT) / nodes)
+		mib = math.min(mib, limit.node_mib or NO_LIMIT, (limit.mib or NO_LIMIT) / nodes)
+	end
+	for _, partition in ipairs(place.records) do
+		mib = math.min(mib, given(partition.max_mem_per_node) or NO_LIMIT)
+	end
+	return cpus, mib
+end
+
+local function partition_cpus(place)
+	local cpus = NO_LIMIT
+	for _, partition in ipairs(place.records) do
+		cpus = math.min(cpus, given(partition.max_cpus_per_node) or NO_LIMIT)
+	end
+	return cpus
+end
+
+-- Returns the CPUs and memory of a share on one kind. The job's own --threads-per-core says what a CPU is,
+-- while limits count every thread of its cores.
+local function part_on(kind, share, whole, most_cpus)
+	local job, part = share.request.job, share.entry.count / kind[share.entry.name]
+	local used = math.min(kind.threads, given(job.threads_per_core, slurm.NO_VAL16) or kind.threads)
+	local usable = math.min(kind.cores, partition_cpus(share.place) / kind.threads)
+	local cores = math.floor((whole.cpus and whole.cpus / used or usable / kind.node_gpus) * part + TOLERANCE)
+	local cpus, mib = share.past:host(kind, math.max(cores, 1) * kind.threads, (whole.mib or kind.memory_mib / kind.node_gpus) * part)
+	cores = math.floor(math.min(cpus / kind.threads, usable, most_cpus / kind.threads))
+	return math.max(cores, 1) * used, math.min(mib, kind.memory_mib), kind.threads / used
+end
+
+local function tasks_of(request)
+	local job, nodes = request.job, request:nodes()
+	local per_node = given(job.ntasks_per_node, slurm.NO_VAL16)
+	local tasks = given(job.num_tasks, slurm.NO_VAL) or nodes * (per_node or 1)
+	return tasks, per_node or math.ceil(tasks / nodes), per_node
+end
+
+-- Returns the CPUs that the job has asked for on a node, and whether it chose that number itself.
+local function own_cpus(request)
+	local per_task, least = given(request.job.cpus_per_task, slurm.NO_VAL16), given(request.job.pn_min_cpus, slurm.NO_VAL16) or 1
+	local _, on_node, fixed = tasks_of(request)
+	-- sbatch raises the least to the tasks on a node, which is no choice of CPUs.
+	return math.max((per_task or 1) * on_node, least), per_task or least > (fixed or 1)
+end
+
+local function set_cpus(request, cpus)
+	local job, tasks, on_node, fixed = request.job, tasks_of(request)
+	local per_task = math.floor(cpus / on_node)
+	if per_task > 1 then
+		job.cpus_per_task, job.pn_min_cpus, job.min_cpus = per_task, per_task * (fixed or 1), per_task * tasks
+	end
+end
+
+local function least_per_cpu(field, place, site)
+	local least
+	for _, partition in ipairs(place.records) do
+		local value = given(partition[field]) or given(site[field])
+		least = value and math.min(value, least or value) or least
+	end
+	return least or given(site[field])
+end
+
+-- Slurm's own default for each CPU stays where it gives more to a job that chose its CPUs, or where a whole GPU's memory comes from it.
+local function add_memory(share, site, whole, mib, cpus)
+	local job, per_cpu = share.request.job, least_per_cpu("def_mem_per_cpu", share.place, site)
+	if per_cpu and not whole.mib and not share.past.sized and (whole.cpus or per_cpu * cpus > mib and share.has_own_cpus) then
+		return
+	end
+	local most_per_cpu = least_per_cpu("max_mem_per_cpu", share.place, site)
+	job.min_mem_per_node = math.max(math.floor(math.min(mib, (most_per_cpu or NO_LIMIT) * cpus)), 1)
+end
+
+-- Applies --cpus-per-gpu and --mem-per-gpu, which count once.
+function host.count_once(request, per_gpu)
+	if per_gpu.cpus then
+		set_cpus(request, per_gpu.cpus)
+		request.job.pn_min_cpus = math.max(per_gpu.cpus, given(request.job.pn_min_cpus, slurm.NO_VAL16) or 1)
+	end
+	if per_gpu.mib then
+		request.job.min_mem_per_node = per_gpu.mib
+	end
+end
+
+-- Adds what the job has not asked for itself. The smallest kind's part is used, so that the job fits wherever its share does.
+function host.add(share, site, per_gpu)
+	local request, job = share.request, share.request.job
+	local whole = { cpus = site_default("cpus", share.place, site), mib = site_default("mib", share.place, site) }
+	local most_cpus, most_mib = allowed(share.place, site, request:nodes())
+	local cpus, mib, threads_each = NO_LIMIT, most_mib, 1
+	for _, kind in ipairs(share.kinds) do
+		if kind.mode == "observed" then
+			return
+		end
+		local own, own_mib, each = part_on(kind, share, whole, most_cpus)
+		cpus, mib, threads_each = math.min(cpus, own), math.min(mib, own_mib), math.max(threads_each, each)
+	end
+	local per_cpu = given(job.min_mem_per_cpu)
+	if per_cpu then -- each CPU that we add brings this much
+		cpus = math.min(cpus, math.floor((whole.cpus and most_mib or mib) / per_cpu / threads_each))
+	end
+	local asked, chosen = own_cpus(request)
+	share.has_own_cpus = chosen or per_gpu.cpus or asked > cpus
+	if not share.has_own_cpus then
+		set_cpus(request, cpus)
+	end
+	share.past.cpus = share.has_own_cpus and asked or cpus
+	if site.memory_is_consumable and not job.min_mem_per_node and not job.min_mem_per_cpu then
+		add_memory(share, site, whole, mib, share.past.cpus)
+	end
+end
+
+return host

@@ -1,0 +1,172 @@
+-- The part of cotenant's submit filter that makes a share of a request. `plan` changes nothing, so a job
+-- for which it fails is still as it came. `apply` rewrites the job, and `accepted` speaks once the site has agreed.
+
+local Request, gpus, policy, host, auto = ...
+local refuse, given, blank = Request.refuse, Request.given, Request.blank
+
+local Share = {}
+Share.__index = Share
+
+local function kinds_for(entry, place, site)
+	local kinds = gpus.in_reach(place, site, entry.name)
+	return entry.type and gpus.of_type(kinds, entry.type) or kinds
+end
+
+-- A share is counted in shards, or in mps where the job can get only that.
+local function new_entry(one, place, site)
+	local entry = { name = "shard", field = "tres_per_node", type = one and one.type }
+	if not kinds_for(entry, place, site)[1] then
+		entry.name = "mps"
+	end
+	return entry
+end
+
+local function within(amount, kinds)
+	return { fraction = amount.fraction, mib = amount.mib and math.min(amount.mib, gpus.most_mib(kinds)) }
+end
+
+-- Sets the entry's type and count. A size that the user did not choose is brought within the GPUs and max_share.
+function Share:size(kinds, amount)
+	local entry, past, terms = self.entry, self.past, self.terms
+	amount = self.imposed and within(amount, kinds) or past:amount(amount, gpus.most_mib(kinds))
+	local mode = past:mode(kinds, amount, gpus.count_on)
+	if past.asked_mode == "auto" and terms.mode and terms.mode ~= "auto" and gpus.offers_mode(kinds, terms.mode) then
+		mode, past.mig_reason = terms.mode, nil
+	end
+	kinds = gpus.for_mode(kinds, mode, entry)
+	self.kinds = gpus.fit(kinds, entry, amount)
+	for _ in ipairs((self.imposed or past.sized) and terms.max_shares or {}) do
+		local most = policy.exceeded(terms, self.kinds, entry)
+		self.kinds = most and gpus.fit(self.kinds, entry, within(most, self.kinds)) or self.kinds
+	end
+	self.amount = amount
+	policy.check(terms, self.kinds, entry)
+end
+
+-- Returns the share that a job asks for or, if it is imposed, gets in place of one GPU. It is nil if there is nothing to change.
+function Share.plan(request, place, site, terms, imposed)
+	local asked, one = request.options.share, request:one_gpu()
+	local entry = request.shares[1] or new_entry(one, place, site)
+	local past = auto.recall(request.job, request.options, entry)
+	local amount = imposed and terms.one_gpu or asked and not past.sized and Request.read_amount(asked) or { count = entry.count or 1 }
+	local kinds = kinds_for(entry, place, site)
+	local obstacle, cure = policy.obstacle(place)
+	if obstacle then
+		refuse("a share cannot be had, since %s. %s", obstacle, cure)
+	elseif not kinds[1] and (asked or imposed) then
+		refuse("no GPU that this job can get is shared. Choose another partition or type: `sinfo -o '%%P %%G'` shows where the shards are.")
+	elseif not kinds[1] or entry.field ~= "tres_per_node" then
+		return policy.check(terms, kinds, entry) -- Slurm refuses the first, unless the table is out of date
+	end
+	local self = setmetatable({ request = request, place = place, terms = terms, entry = entry, past = past, one = one, imposed = imposed }, Share)
+	self:size(kinds, amount)
+	return self
+end
+
+-- Returns why a policy cannot put a share in place of this job's GPU, and the cure; or nil.
+local function obstacle_to_policy(request, place, site)
+	local job = request.job
+	local obstacle, cure = request:obstacle()
+	if obstacle then
+		return obstacle, cure
+	elseif request.client.steps == "whole" or blank(job.script) and not request.client.steps then
+		return "its steps would still ask for a whole GPU", "Use --gpu-share in its place, and ask your admin to run `cotenant doctor`."
+	end
+	local is_choosy = not (blank(job.features) and blank(job.req_nodes) and blank(job.reservation))
+	for _, kind in ipairs(kinds_for({ name = "count", type = request:one_gpu().type }, place, site)) do
+		if kind.mode == "observed" then
+			return "some GPUs that it can get are only observed", "Use --gpu-share in its place."
+		elseif is_choosy and kind.shard + kind.mps == 0 then
+			return "the nodes that it asks for may have no shared GPU", "Use --gpu-share in its place."
+		end
+	end
+end
+
+-- Returns the share that a policy gives a job in place of one GPU, or nil. Where that would cost the job its
+-- run it keeps the GPU, unless max_share forbids that.
+function Share.by_policy(request, place, site, terms)
+	local one = terms.one_gpu and request:one_gpu()
+	if not one or not one.in_all and request:asks_for_several_nodes() then
+		return nil
+	end
+	local ok, result = pcall(function()
+		local obstacle, cure = obstacle_to_policy(request, place, site)
+		if obstacle then
+			refuse("this job cannot have a share, since %s. %s", obstacle, cure)
+		end
+		return Share.plan(request, place, site, terms, true)
+	end)
+	if ok then
+		return result
+	elseif type(result) ~= "table" then
+		error(result, 0)
+	elseif terms.max_shares[1] then
+		refuse("one GPU means a share here, but %s", result.refusal)
+	end
+	slurm.log_user("cotenant: one GPU means a share here, but the job keeps a whole one: %s", result.refusal)
+end
+
+function Share:apply(site)
+	local request, job = self.request, self.request.job
+	local per_gpu = request:drop_gpu(self.one or {})
+	request:write(self.entry, site)
+	host.count_once(request, per_gpu)
+	host.add(self, site, per_gpu)
+	if request.options.grow and not blank(job.script) then
+		job.requeue = 1 -- whatever the site's JobRequeue
+	end
+end
+
+-- The site's own function may have moved the job since it was planned.
+function Share:check_again(place, site)
+	self.terms = policy.terms(place, site)
+	self.place = place
+	policy.check(self.terms, self.kinds, self.entry)
+end
+
+-- Returns one line, or nil for a job that has just what it asked for.
+function Share:explain()
+	local entry, terms, options = self.entry, self.terms, self.request.options
+	local percent = gpus.percent_of(self.kinds, entry)
+	local held = ("%s of a GPU (--gres=%s:%d, with %.1fG of GPU memory)"):format(
+		percent, entry.name, entry.count, gpus.least_mib(self.kinds, entry) / 1024)
+	local sentences = {}
+	if self.imposed then
+		sentences[1] = ("one GPU means a share here: this job gets %s."):format(held)
+		sentences[2] = terms.max_shares[1] and ("The most is --gpu-share=%s."):format(terms.max_shares[1].text)
+			or "For a whole GPU, add --gpu-share=100%."
+	elseif options.share and not self.past.sized and (self.amount.mib or percent ~= ("%.3g%%"):format(100 * self.amount.fraction)) then
+		sentences[1] = ("--gpu-share=%s becomes %s."):format(options.share, held)
+	end
+	local own_limit = options.limit and Request.read_amount(options.limit).fraction
+	if terms.limit and not (own_limit and own_limit <= terms.limit) then
+		sentences[#sentences + 1] = ("The site caps this job's compute at %.3g%% of the GPU."):format(100 * terms.limit)
+	end
+	return sentences[1] and table.concat(sentences, " ")
+end
+
+-- Returns the options as share.Options has them. srun brings them to only one node or component unchanged.
+local function describe_options(options)
+	local words = {}
+	for _, key in ipairs({ "mode", "limit", "grow", "interposer" }) do
+		words[#words + 1] = options[key] and key .. "=" .. (key == "grow" and "on" or options[key]:gsub(" ", ""))
+	end
+	return table.concat(words, " ")
+end
+
+function Share:accepted(job)
+	local line, terms, options = self:explain(), self.terms, describe_options(self.request.options)
+	if line then
+		slurm.log_user("cotenant: %s", line)
+	end
+	if (job.het_job_offset or slurm.NO_VAL) ~= slurm.NO_VAL
+		or options ~= "" and (self.request:asks_for_several_nodes() or (given(job.num_tasks, slurm.NO_VAL) or 1) > 1) then
+		auto.mark(job, "options", options)
+	end
+	if (terms.mode or terms.limit) and not self.place.partitions[2] then -- for a node whose own settings lack the policy
+		auto.mark(job, "policy", ("mode=%s limit=%g"):format(terms.mode or "-", terms.limit or 0))
+	end
+	self.past:accepted(job)
+end
+
+return Share
