@@ -189,7 +189,8 @@ function cotenant.around(site_submit, table_path, pack_dir)
 		if uid ~= 0 and uid == record.user_id and moves_or_resizes(change) and current_table() then
 			local ok, problem = pcall(check_change, change, record, partitions, current_table())
 			if not ok then
-				return turn_away(problem)
+				turn_away(problem)
+				return slurm.ESLURM_ACCOUNTING_POLICY -- Slurm 22.05 shows the owner only this error's own words
 			end
 		end
 		return not ran and error(verdict, 0) or verdict

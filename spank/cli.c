@@ -37,6 +37,14 @@ long cli_number(const char *name)
 	return value ? atol(value) : 0;
 }
 
+/* srun gives this option a value for each component, without marking it as set. */
+long cli_het_group(void)
+{
+	const char *group = slurm.options ? slurm.get(slurm.options, "het-group") : NULL;
+
+	return group ? atol(group) : 0;
+}
+
 void cli_set(const char *name, const char *value)
 {
 	if (!*value)
@@ -116,7 +124,7 @@ static int gpus_in(const char *name)
 
 enum gpu_request cli_gpus(void)
 {
-	int per_task = gpus_in("gpus-per-task") + gres_read(cli_get("tres-per-task")).gpus ? 1 : 0;
+	bool per_task = gpus_in("gpus-per-task") || gres_read(cli_get("tres-per-task")).gpus;
 	int counts[] = {gres_read(cli_get("gres")).gpus, gpus_in("gpus"), gpus_in("gpus-per-node"), gpus_in("gpus-per-task"),
 			gres_read(cli_get("tres-per-task")).gpus, 2 * gpus_in("gpus-per-socket")};
 	long tasks = cli_number("ntasks"), per_gpu = cli_number("ntasks-per-gpu"), nodes = cli_number("nodes");

@@ -11,6 +11,7 @@
 /* Returns false if this Slurm does not offer its options. The others then see none, and change nothing. */
 bool cli_open(void);
 const char *cli_get(const char *name); /* NULL unless the option is set */
+long cli_het_group(void);              /* the component that srun is reading the options for */
 long cli_number(const char *name);     /* 0 unless it is set */
 void cli_set(const char *name, const char *value);
 void cli_set_number(const char *name, long value);

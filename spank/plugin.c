@@ -7,8 +7,6 @@
 
 #include "plugin.h"
 
-SPANK_PLUGIN(cotenant, 1)
-
 static struct client client;
 
 /* Reads "NAME=VALUE" from our line in plugstack.conf. */

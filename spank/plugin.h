@@ -30,6 +30,9 @@ void options_pass_on(spank_t spank, struct client client);
 void options_keep_to_component(spank_t spank, uint32_t job_id);
 void options_hide_from_task(spank_t spank);
 
+/* release.c: whether the plugin was built for another release of Slurm than the one that runs it. */
+bool plugin_is_stale(void);
+
 /* submit.c: a job's or a step's request for one GPU. */
 void submit_prepare(spank_t spank, struct client client);
 

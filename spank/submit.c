@@ -2,12 +2,17 @@
  * What sbatch, salloc and srun do so that a share can stand in for a GPU. The submit filter decides who
  * gets one. This only keeps the client, and a job's steps, from insisting on the GPU that was named.
  */
+#define SLURM_BACKWARD_COMPAT /* from 26.05, slurm_load_job takes a bare id only with this */
 #include <slurm/slurm.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "cli.h"
 #include "plugin.h"
+
+/* A later Slurm that lacks these must still load us. */
+#pragma weak slurm_load_job
+#pragma weak slurm_free_job_info_msg
 
 /* The filter reads these variables: see cotenant_request.lua. */
 static void tell_filter(spank_t spank, const char *key, const char *value)
@@ -117,7 +122,7 @@ static void prepare_job(spank_t spank, struct client client)
 	}
 	if (client.component > 0) /* all components have one environment */
 		unsetenv(GPU_SET_ASIDE);
-	if (gpus == ONE_GPU_A_NODE && client.command != SBATCH)
+	if (gpus == ONE_GPU_A_NODE && (client.command != SBATCH || client.component > 0)) /* a script says the same */
 		tell_filter(spank, "STEPS", steps_cope ? "any" : "whole");
 }
 
@@ -132,10 +137,14 @@ static bool is_plainly_whole(void)
 /* Only slurmctld knows what an allocation holds. Returns its GRES for each node, and sets the count of those. */
 static struct gres_list ask_for_job(long *nodes)
 {
-	uint32_t id = (uint32_t)cli_number("jobid"), group = (uint32_t)cli_number("het-group");
+	uint32_t id = (uint32_t)cli_number("jobid"), group = (uint32_t)cli_het_group();
 	struct gres_list held = {0};
 	job_info_msg_t *jobs;
 
+	if (plugin_is_stale()) { /* it cannot read the answer, and is here only because the step shows a share */
+		*nodes = getenv("SLURM_JOB_NUM_NODES") ? atol(getenv("SLURM_JOB_NUM_NODES")) : 1;
+		return gres_read("shard");
+	}
 	if (slurm_load_job(&jobs, id, SHOW_ALL) != SLURM_SUCCESS)
 		return held;
 	for (uint32_t i = 0; i < jobs->record_count; i++) {
@@ -161,7 +170,7 @@ static void prepare_step(void)
 		return;
 	struct gres_list held = ask_for_job(&nodes), asked = gres_read(cli_get("gres"));
 
-	/* sbatch hands --gpus-per-task=1 on to every step, and a one-GPU job refuses those that are too many. */
+	/* A step that asks for more would be refused in a job with one GPU too. */
 	if (!held.has_share || (gpus == SEVERAL_GPUS && !(cli_get("ntasks-per-gpu") && nodes > 1)))
 		return;
 	cli_drop_gpus(cli_number("nodes") ? cli_number("nodes") : nodes);
@@ -176,6 +185,13 @@ static void prepare_step(void)
 
 void submit_prepare(spank_t spank, struct client client)
 {
+	bool is_step = client.command == SRUN && getenv("SLURM_JOB_ID");
+
+	if (plugin_is_stale() && !option_given("share") && !(is_step && shows_share())) {
+		if (!is_step)
+			tell_filter(spank, "STEPS", "whole");
+		return;
+	}
 	if (!cli_open())
 		return;
 	if (client.command == SRUN && cli_get("jobid"))

@@ -145,7 +145,7 @@ func TestWhoIsHeld(t *testing.T) {
 		"immediate = 1", "script = false", "priority = 0", "begin_time = 99", `req_nodes = "n1"`, "min_nodes = 2", `features = "a"`,
 		`dependency = "afterok:1"`, "het_job_offset = 0", `tres_per_node = "gres/gpu:a:1"`, "tres_per_node = false",
 	} {
-		if got := submit(t, &Catalog{}, conditions{}, beat(time.Hour), shards+fields); !strings.HasSuffix(got, "\nnil\n") {
+		if got := submit(t, &Catalog{}, conditions{}, beat(time.Hour), shards+fields); !strings.HasSuffix(got, "\nnil\n") && !strings.HasSuffix(got, "prompt\n[cotenant-options: ]\n") {
 			t.Errorf("%s:\n%s", fields, got)
 		}
 	}

@@ -47,6 +47,10 @@ func checkShards(f Facts) Finding {
 			return fail("nodes have gres/%s, but GresTypes lacks it", gres).cure("Add %s to GresTypes.", gres)
 		}
 	}
+	if strings.Contains(strings.ToUpper(f.Conf.Get("SelectTypeParameters")), "MULTIPLE_SHARING_GRES_PJ") {
+		return fail("Slurm may split a share over several GPUs, and such a job is refused when it starts").
+			cure("Take MULTIPLE_SHARING_GRES_PJ out of SelectTypeParameters.")
+	}
 	if names := f.exclusivePartitions(); len(names) > 0 {
 		return warn("every partition with shares gives a job whole nodes, so no GPU is shared: %s", some(names)).
 			cure("Put the shared nodes in a partition without OverSubscribe=EXCLUSIVE.")

@@ -60,6 +60,8 @@ func checks() []check {
 		{"device-cgroup", checkDeviceCgroup, shares},
 		{"submit-filter", checkFilter, shares},
 		{"filter-table", checkTable, []need{hasConf, sharesGPUs, isController}},
+		{"site-rule", checkSiteRule, []need{hasConf, sharesGPUs, isController}},
+		{"policies", checkPolicies, conf},
 		{"accounting", checkAccounting, conf},
 		{"billing", checkBilling, shares},
 		{"limits", checkLimits, shares},

@@ -124,6 +124,15 @@ func withJobContainer(text string) func(*patient) {
 	}
 }
 
+func withPolicy(keys string) func(*patient) {
+	return func(p *patient) {
+		var err error
+		p.Config, err = config.Parse([]byte("policies: [{" + keys + "}]"))
+		p.must(err)
+		p.Rules = filter.Rules{Policies: p.Config.Policies, Partitions: map[string]slurm.PerGPU{"shared": {}, "whole": {}}}
+	}
+}
+
 var faults = []struct {
 	check  string
 	status Status
@@ -174,6 +183,23 @@ var faults = []struct {
 	{"filter-table", Fail, "cotenant filter-table --output", func(p *patient) { p.must(os.Remove(p.path("gpus.lua"))) }},
 	{"filter-table", Warn, "out of date", func(p *patient) { p.Settings["MaxMemPerCPU"] = "1000" }},
 	{"filter-table", Warn, "published the GPUs of g1", func(p *patient) { p.Nodes[0].Offer = nil }},
+	{"filter-table", Fail, "other policies", withPolicy("partition: shared, max_share: 50%")},
+	{"site-rule", Warn, "job_submit.lua seems to look", editing("job_submit.lua", "slurm", "ok = job.tres_per_node:find('gpu')\nslurm")},
+	{"policies", Fail, `policies[0].partition: Slurm has no partition "sharde"`, withPolicy("partition: sharde, limit: 50%")},
+	{"policies", Fail, "Add policies=on to", withPolicy("partition: shared, one_gpu: 25%")},
+	{"policies", Warn, "no effect in whole", func(p *patient) {
+		p.edit("plugstack.conf", "\n", " policies=on\n")
+		withPolicy("partition: whole, one_gpu: 25%")(p)
+	}},
+	{"policies", Fail, "not in force", func(p *patient) {
+		p.edit("slurm.conf", "=lua", "=throttle")
+		withPolicy("partition: shared, max_share: 25%")(p)
+	}},
+	{"policies", Fail, "srun gets no GPU", func(p *patient) {
+		p.edit("plugstack.conf", "\n", " policies=on\n")
+		p.edit("job_submit.lua", "slurm", "-- slurm")
+	}},
+	{"shards", Fail, "MULTIPLE_SHARING", editing("slurm.conf", "\n", "\nSelectTypeParameters=CR_Core,multiple_sharing_gres_pj\n")},
 	{"accounting", Fail, "Add gres/shard", editing("slurm.conf", ",gres/shard", "")},
 	{"accounting", Warn, "no slurmdbd", editing("slurm.conf", "/slurmdbd", "/none")},
 	{"billing", Fail, "gres/shard=0.25 for shared", editing("slurm.conf", ",GRES/shard=0.25", "")},

@@ -11,6 +11,7 @@ import (
 	"cotenant/agent/api"
 	"cotenant/agent/config"
 	"cotenant/agent/config/site"
+	"cotenant/agent/filter"
 	"cotenant/agent/setup"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
@@ -34,6 +35,8 @@ type Facts struct {
 	ControllerErr error
 	Limits        []slurm.Limit
 	LimitsErr     error
+	Rules         filter.Rules
+	RulesErr      error
 
 	Inventory    setup.Inventory
 	InventoryErr error
@@ -62,6 +65,7 @@ func (f *Facts) Gather(ctx context.Context) {
 	asking.Go(func() {
 		if f.Settings, f.ControllerErr = client.Settings(ctx); f.ControllerErr == nil {
 			f.Nodes, f.ControllerErr = client.Nodes(ctx)
+			f.Rules, f.RulesErr = filter.FetchRules(ctx, client, f.Settings, f.Config.Policies)
 		}
 	})
 	if f.Conf.UsesSlurmdbd() {

@@ -20,7 +20,8 @@ import (
 const runInit = "`cotenant init` prints the lines to add."
 
 var installedFiles = []string{
-	"cotenantd", "cotenant-hook", "cotenant-prolog", "cotenant-epilog", setup.PluginName, setup.FilterName, "cotenant_auto.lua",
+	"cotenantd", "cotenant-hook", "cotenant-prolog", "cotenant-epilog", setup.PluginName, setup.FilterName,
+	"cotenant_auto.lua", "cotenant_request.lua", "cotenant_gpus.lua", "cotenant_policy.lua", "cotenant_host.lua", "cotenant_share.lua",
 	"libcotenant_step.so", "libcotenant_interposer.so",
 }
 
@@ -99,7 +100,8 @@ func checkPluginBuild(f Facts) Finding {
 		return fail("%v", err).cure("Install cotenant again.")
 	}
 	if release(built) != release(f.Version) {
-		return fail("the plugin was built for Slurm %s. Slurm %s refuses it, and then sbatch and srun fail for every job", release(built), release(f.Version)).
+		return fail("the plugin was built for Slurm %s. Under Slurm %s jobs run and shares are limited, but no policy can turn a GPU into a share",
+			release(built), release(f.Version)).
 			cure("With Slurm %s's headers in DIR/slurm, run: make packages SLURM_CFLAGS=-IDIR (or make install). "+
 				"Install the result together with that Slurm.", release(f.Version))
 	}
@@ -204,12 +206,16 @@ func checkTable(f Facts) Finding {
 	}
 	cure := "cotenant filter-table --output " + path
 	text, err := slurm.ReadConfText(path)
-	current := filter.Build(f.Nodes, f.Settings, f.Version)
+	current := f.Rules.Build(f.Nodes, f.Settings, f.Version)
 	switch {
 	case errors.Is(err, os.ErrPermission):
 		return warn("%v", err).cure("Run doctor as root.")
 	case err != nil:
 		return fail("--gpu-share is refused: %v", err).cure("%s", cure)
+	case f.ConfigErr == nil && policiesIn(text) != policiesIn(current.Text):
+		return fail("%s has other policies than %s, so those are not in force", path, f.ConfigPath).cure("%s", cure)
+	case f.RulesErr != nil:
+		return warn("%s cannot be checked: %v", path, f.RulesErr).cure("Run doctor again when slurmdbd answers.")
 	case len(current.Missing) > 0:
 		return warn("no agent has published the GPUs of %.200s", slurm.JoinHosts(current.Missing)).cure("Start cotenantd there, and run: %s", cure)
 	case text != current.Text:

@@ -24,14 +24,7 @@ func gpu(name string, gib uint64, shards int) share.GPUOffer {
 // submit runs the filter in Lua as slurmctld does, once for each job, which is a Lua table's fields.
 func submit(t *testing.T, table string, jobs ...string) []string {
 	t.Helper()
-	if _, err := exec.LookPath("lua5.1"); err != nil {
-		t.Skip("lua5.1 is not installed: run make deps")
-	}
-	path := filepath.Join(t.TempDir(), "gpus.lua")
-	if err := os.WriteFile(path, []byte(table), 0o644); err != nil {
-		t.Fatal(err)
-	}
-	script := fmt.Sprintf(`
+	return runLua(t, table, `
 		local said
 		slurm = {SUCCESS = 0, ERROR = -1, NO_VAL = 4294967294, NO_VAL16 = 65534, log_error = function() end,
 			log_user = function(format, ...) said = format:format(...) end}
@@ -46,14 +39,27 @@ func submit(t *testing.T, table string, jobs ...string) []string {
 			print(status == 0 and table.concat({job.tres_per_node or job.tres_per_job or "-", job.cpus_per_task or "-", job.min_mem_per_node or "-"}, " ")
 				or status .. " " .. tostring(said))
 		end
-		try{%s}`, Quote(path), strings.Join(jobs, "} try{"))
+		try{%s}`, jobs)
+}
+
+// runLua fills the table's path and the jobs into a script, and returns the lines that it prints.
+func runLua(t *testing.T, table, format string, jobs []string) []string {
+	t.Helper()
+	if _, err := exec.LookPath("lua5.1"); err != nil {
+		t.Skip("lua5.1 is not installed: run make deps")
+	}
+	path := filepath.Join(t.TempDir(), "gpus.lua")
+	if err := os.WriteFile(path, []byte(table), 0o644); err != nil {
+		t.Fatal(err)
+	}
+	script := fmt.Sprintf(format, Quote(path), strings.Join(jobs, "} try{"))
 	lua := exec.Command("lua5.1", "-")
 	lua.Stdin = strings.NewReader(script)
 	output, err := lua.CombinedOutput()
 	if err != nil {
 		t.Fatalf("%v\n%s", err, output)
 	}
-	return strings.Split(strings.TrimSpace(string(output)), "\n")
+	return strings.Split(strings.TrimSuffix(string(output), "\n"), "\n")
 }
 
 func TestFilter(t *testing.T) {

@@ -54,9 +54,7 @@ func (s Site) Plan(request Request) (Plan, error) {
 	for _, hook := range Hooks {
 		p.addHook(hook)
 	}
-	if len(s.Plugins()) == 0 {
-		p.open(s.Conf.Plugstack.Path, "The plugin adds the --gpu-* options and gives each task its limits.").add(s.PluginLine())
-	}
+	p.addPlugin()
 	if !request.Observe {
 		if err := p.addShards(); err != nil {
 			return Plan{}, err
@@ -153,6 +151,9 @@ func (p *planner) addFilter() {
 	}
 	if !inUse && exists(p.SubmitScript()) {
 		p.leave("Read %s: it is not in use now, and the patch puts it to use.", p.SubmitScript())
+	}
+	if p.RuleSeeksGPU() {
+		p.leave(`%s seems to look for "gpu" in a job's request. %s`, p.SubmitScript(), SiteRuleCure)
 	}
 	p.extend("JobSubmitPlugins", reason, "lua")
 }

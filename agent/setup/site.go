@@ -27,6 +27,8 @@ type Site struct {
 	RunDir     string
 	PackDir    string // empty if it is the default
 	LacksLua   bool   // slurmctld would not start with JobSubmitPlugins=lua
+
+	SharesOneGPU bool // a policy turns one GPU into a share
 }
 
 // LuaCure is for a Slurm that lacks Lua.
@@ -46,6 +48,9 @@ func (s Site) PluginLine() string {
 	line := "required " + filepath.Join(s.Home, PluginName)
 	if s.RunDir != site.Defaults().RunDir {
 		line += " run_dir=" + s.RunDir
+	}
+	if s.SharesOneGPU {
+		line += " " + PoliciesArgument
 	}
 	return line
 }

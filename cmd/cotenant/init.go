@@ -56,8 +56,11 @@ func findSite(ctx context.Context, slurmConf string) (setup.Site, error) {
 	settings := site.Load(site.Path())
 	home, err := setup.Home()
 	found := setup.Site{Home: home, ConfigPath: site.Path(), RunDir: settings.RunDir}
-	if cfg, err := config.Load(site.Path()); err == nil && cfg.Pack.Dir != config.Defaults().Pack.Dir {
-		found.PackDir = cfg.Pack.Dir
+	if cfg, err := config.Load(site.Path()); err == nil {
+		found.SharesOneGPU = cfg.Policies.SharesOneGPU()
+		if cfg.Pack.Dir != config.Defaults().Pack.Dir {
+			found.PackDir = cfg.Pack.Dir
+		}
 	}
 	client := slurm.Client{BinDir: settings.SlurmBinDir}
 	if err == nil && slurmConf == "" {
@@ -74,6 +77,9 @@ func (f initFlags) plan(ctx context.Context) (setup.Plan, error) {
 	found, err := findSite(ctx, f.slurmConf)
 	if err != nil {
 		return setup.Plan{}, err
+	}
+	if _, err := config.Load(found.ConfigPath); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return setup.Plan{}, err // the plan depends on its policies
 	}
 	if f.request.Observe {
 		return found.Plan(f.request)

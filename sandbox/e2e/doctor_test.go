@@ -77,13 +77,7 @@ func TestDoctorOnALiveCluster(t *testing.T) {
 
 	t.Run("a plugin built for another Slurm", func(t *testing.T) {
 		r := r.in(t)
-		r.refused("cotenant doctor --for-slurm 99.05", "Slurm 99.05 refuses it", "make packages")
-		r.sh(`cp ../bin/spank_cotenant.so right.so
-			echo 'const char plugin_name[] = "cotenant", plugin_type[] = "spank"; const unsigned plugin_version = 0x150808;' |
-			cc -shared -x c -o stale.so - && mv stale.so ../bin/spank_cotenant.so`)
-		r.refused("sbatch --wrap true", "ncompatible")
-		r.refused("cotenant doctor", "built for Slurm 21.08")
-		r.sh("mv right.so ../bin/spank_cotenant.so")
+		r.refused("cotenant doctor --for-slurm 99.05", "Under Slurm 99.05", "make packages")
 	})
 
 	must(t, r.KillAgents())

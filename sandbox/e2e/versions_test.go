@@ -1,9 +1,12 @@
 package e2e
 
 import (
+	"debug/elf"
+	"encoding/binary"
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -137,18 +140,40 @@ func TestMIGRulesLeaveSlurmsInForce(t *testing.T) {
 	r.wantNot(output, "cotenant:")
 }
 
-// After an upgrade of Slurm, a plugin that was not rebuilt makes every sbatch fail.
+// After an upgrade of Slurm, a plugin that was not rebuilt stops no job.
 func TestThePluginOfAnEarlierRelease(t *testing.T) {
-	r := start(t)
-	stale := os.Getenv("COTENANT_STALE_PLUGIN")
-	if stale == "" || os.Getenv("COTENANT_STALE_RELEASE") == slurmRelease(t) {
-		t.Skip("this needs a plugin built for another release, as `make matrix` provides")
+	r := start(t, set("policies=[{partition: class, one_gpu: 25%}]"), slurmConf("PartitionName=class Nodes=ALL"))
+	stale, release := os.Getenv("COTENANT_STALE_PLUGIN"), os.Getenv("COTENANT_STALE_RELEASE")
+	if stale == "" || release == slurmRelease(t) { // only `make matrix` has one that was built with another release's headers
+		stale, release = r.relabelPlugin(0x150808), "21.08"
 	}
+	r.write("holds", holds)
+	queued := r.submit("--hold -p class --gpus=1", "srun --gres=gpu:1 ./holds")
 	r.sh("cp ../bin/spank_cotenant.so rebuilt.so && cp %s stale.so && mv stale.so ../bin/spank_cotenant.so", stale)
-	r.refused("sbatch --wrap=true", "ncompatible")
-	r.refused("cotenant doctor", "built for Slurm "+os.Getenv("COTENANT_STALE_RELEASE"), "make ")
+	r.sh("scontrol release " + queued)
+	r.want(r.finish(r.submit("", "srun ./holds"), "COMPLETED"), "cpu")
+	r.want(r.finish(queued, "COMPLETED"), "0.25/1")
+	r.wantOutput("srun -G1 ./holds; srun --gres=shard:2 --gpu-limit=30% ./holds; salloc -Q -G1 --gpu-share=50% srun ./holds", "gpu 0.25/0.3 0.5/1")
+	r.refused("srun --gres=shard:1 gpuload alloc=20G", "out of GPU memory")
+	r.want(r.sh("srun -p class -G1 ./holds"), "keeps a whole one", "cotenant doctor", "\ngpu")
+	r.refused("cotenant doctor", "built for Slurm "+release, "make ")
 
 	r.sh("mv rebuilt.so ../bin/spank_cotenant.so")
-	r.wantNot(r.sh("cotenant doctor || true"), "built for Slurm "+os.Getenv("COTENANT_STALE_RELEASE"))
+	r.wantNot(r.sh("cotenant doctor || true"), "built for Slurm "+release)
 	r.want(r.sh("srun --gres=shard:2 sh -c '%s'", showLimits), "meter=set")
+}
+
+// relabelPlugin copies the plugin, as if it had been built for another version of Slurm.
+func (r *rig) relabelPlugin(version uint32) string {
+	content, err := os.ReadFile(r.Path("bin", "spank_cotenant.so"))
+	must(r.t, err)
+	file, err := elf.NewFile(strings.NewReader(string(content)))
+	must(r.t, err)
+	symbols, err := file.DynamicSymbols()
+	must(r.t, err)
+	symbol := symbols[slices.IndexFunc(symbols, func(s elf.Symbol) bool { return s.Name == "plugin_version" })]
+	section := file.Sections[symbol.Section]
+	binary.NativeEndian.PutUint32(content[section.Offset+symbol.Value-section.Addr:], version)
+	r.write("relabelled.so", string(content))
+	return "relabelled.so"
 }

@@ -1,0 +1,58 @@
+package config
+
+import (
+	"strings"
+	"testing"
+
+	"cotenant/agent/internal/policy"
+	"cotenant/agent/share"
+)
+
+func TestLaterPoliciesWinKeyByKey(t *testing.T) {
+	config, err := Parse([]byte("\uFEFFPolicies:\r\n" +
+		"- {Partition: [class, lab], One_GPU: 25 %, max_share: 40gb, limit: 30%}\r\n" +
+		"- {partition: 'class, other', qos: Long, one_gpu: Whole, mode: MPS}\r\n" +
+		"- {account: 4711, limit: 100%}\r\n"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	quarter, most := policy.Amount{Fraction: 0.25}, policy.Amount{Bytes: 40 * share.GiB}
+	for job, want := range map[[3]string]policy.Terms{
+		{"lab", "long", "a"}:   {OneGPU: quarter, MaxShare: most, Limit: 0.3},
+		{"class", "long", "a"}: {OneGPU: policy.Amount{Whole: true}, MaxShare: most, Mode: share.MPS, Limit: 0.3},
+		{"class", "", "4711"}:  {OneGPU: quarter, MaxShare: most, Limit: 1},
+		{"elsewhere", "", "a"}: {},
+	} {
+		if got := config.Policies.For(job[0], job[1], job[2]); got != want {
+			t.Errorf("%v: got %+v, want %+v", job, got, want)
+		}
+	}
+}
+
+func TestAWrongPolicyIsRefusedWithItsKeyAndCure(t *testing.T) {
+	for text, want := range map[string]string{
+		`{partition: a, one_gpu: 25%}`:                                    "must be a list",
+		`[class]`:                                                         "policies[0] must be keys",
+		`[{one_gpu: 25%}]`:                                                "policies[0] names no jobs",
+		`[{partition: a}]`:                                                "policies[0] sets nothing",
+		`[{partition: , qos: a, one_gpu: 25%}]`:                           "policies[0].partition has no value",
+		`[{partition: [], qos: a, one_gpu: 25%}]`:                         "policies[0].partition has no value",
+		`[{partition: "gpu*", one_gpu: 25%}]`:                             "list each in full",
+		`[{partition: a, one_gpu: 25}]`:                                   `policies[0].one_gpu' "25" is not a share: give a percentage`,
+		`[{partition: a, one_gpu: 0G}]`:                                   "is not a share",
+		`[{partition: a, one_gpu: {fraction: 2}}]`:                        "is not a share",
+		`[{partition: a, one_gpu: 101%}]`:                                 "up to 100",
+		`[{partition: a, one_gpu: auto}]`:                                 "auto is not supported here yet",
+		`[{partition: a, max_share: whole}]`:                              "write 100%",
+		`[{partition: a, one_gpu: 50%, max_share: 25%}]`:                  "policies[0].one_gpu: 50% is above max_share, 25%",
+		`[{partition: a, limit: 0.5}]`:                                    "as in 60%",
+		`[{partition: a, mode: fast}]`:                                    "is not a mode",
+		`[{qos: a, limit: 5%}, {partition: a, guests: yes}]`:              "policies[1].guests is not supported yet",
+		`[{partition: a, limit: 5%, user: b}]`:                            "matches by partition, qos or account",
+		"[" + strings.Repeat("{qos: a, limit: 5%},", maxPolicies+1) + "]": "can list many names",
+	} {
+		if _, err := Parse([]byte("policies: " + text)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%.80s: got %v, want %q", text, err, want)
+		}
+	}
+}

@@ -1,0 +1,64 @@
+package doctor
+
+import (
+	"slices"
+	"strings"
+
+	"cotenant/agent/setup"
+	"cotenant/agent/slurm"
+)
+
+func checkPolicies(f Facts) Finding {
+	policies := f.Config.Policies
+	hasFilter := f.Conf.Lists("JobSubmitPlugins", "lua") && (f.HasFilter() || !f.Conf.IsController(f.Host))
+	switch {
+	case f.ConfigErr != nil:
+		return skip("needs the settings")
+	case f.PluginFollowsPolicies() && !hasFilter:
+		return fail("the plugin has %s, but there is no submit filter, so srun gets no GPU", setup.PoliciesArgument).
+			cure("Take it out of %s, or add the filter: %s", f.Plugins()[0].Place(), runInit)
+	case len(policies) == 0:
+		return ok("there are none, so only jobs that ask for a share get one")
+	case !hasFilter:
+		return fail("there is no submit filter, so one_gpu and max_share are not in force").cure(runInit)
+	case policies.SharesOneGPU() && len(f.Plugins()) > 0 && !f.PluginFollowsPolicies():
+		return fail("one_gpu is not in force for srun").cure("Add %s to %s, on every host.", setup.PoliciesArgument, f.Plugins()[0].Place())
+	case f.ControllerErr != nil:
+		return skip("needs slurmctld")
+	case f.RulesErr != nil:
+		return warn("the policies' names cannot be checked: %v", f.RulesErr).cure("Run doctor on a host that reaches slurmdbd.")
+	}
+	if strays := f.Rules.Strays(); len(strays) > 0 {
+		return fail("%s", some(strays)).cure("Correct the name in %s, or take it out.", f.ConfigPath)
+	}
+	if names := f.unsharedPolicyPartitions(); len(names) > 0 {
+		return warn("one_gpu has no effect in %s, where no GPU is shared", some(names)).cure("Give those nodes shards: " + runInit)
+	}
+	return ok("%d, and Slurm knows every name in them", len(policies))
+}
+
+func (f *Facts) unsharedPolicyPartitions() []string {
+	var names []string
+	for _, partition := range f.Conf.Partitions {
+		for _, p := range f.Config.Policies {
+			if p.OneGPU.IsShare() && slurm.HasFold(p.Partition, partition.Name) && len(f.sharedGRES(partition.Nodes...)) == 0 {
+				names = append(names, partition.Name)
+			}
+		}
+	}
+	return slices.Compact(names)
+}
+
+func checkSiteRule(f Facts) Finding {
+	if f.Conf.Lists("JobSubmitPlugins", "lua") && f.RuleSeeksGPU() {
+		return warn(`%s seems to look for "gpu" in a job's request, so it may turn shares away or miss them`, f.SubmitScript()).cure(setup.SiteRuleCure)
+	}
+	return ok("no rule in the submit script seems to know only whole GPUs")
+}
+
+// policiesIn is the part of the filter's table that holds them.
+func policiesIn(table string) string {
+	_, rest, _ := strings.Cut(table, "\n\tpolicies = {")
+	policies, _, _ := strings.Cut(rest, "\n\t},")
+	return policies
+}
