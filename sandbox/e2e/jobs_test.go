@@ -166,8 +166,8 @@ func TestFilterRefusesAtSubmission(t *testing.T) {
 		"--gres=shard:0":                  "at least one",
 		"--gres=shard:1 --gpu-mode=turbo": "auto, mps, mig or timeslice",
 		"--gres=shard:1 --gpu-mode=mig":   "can get none",
-		"--gpu-share=25% --gres=gpu:1":    "not both",
-		"--gpu-share=25% --gpus=1":        "not both",
+		"--gpu-share=25% --gres=gpu:2":    "not both",
+		"--gpu-share=25% --gpus=2":        "not both",
 		"--gpu-limit=50%":                 "--gpu-share=25%",
 	} {
 		r.refused("sbatch --wrap=true "+options, "cotenant: ", cure)
