@@ -55,10 +55,11 @@ timeslice:
   switch_cost: 100us
 
 mig:
-  # How long a job waits in place for room. Then a batch job goes back to the queue, and srun fails.
+  # A batch job with no room waits where it is. It is moved once another GPU has had room for this long.
   batch_wait: 5s
+  # How long a job of srun or salloc waits for room before its step fails.
   srun_wait: 30s
-  # After waiting this long in the queue, a job gets its GPU's next free slices before any other.
+  # Has no effect: room is kept for a job from the start of its wait.
   patience: 5m
   # Keep an ended job's instance this long for the next job. (restart)
   keep_idle: 0

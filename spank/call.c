@@ -9,8 +9,6 @@
 
 #include "plugin.h"
 
-#define REPLY_MAX (256 * 1024)
-
 static const char *boolean(bool value)
 {
 	return value ? "true" : "false";

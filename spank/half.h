@@ -43,6 +43,7 @@ enum record_kind {
 	RECORD_NUMBERED = 'n',
 	RECORD_OTHER_DEVICE = 'o',
 	RECORD_CPU = 'c',
+	RECORD_WAITING = 'w', /* instead of a grant: the GPU has no room yet, and this says why */
 };
 
 #endif

@@ -4,6 +4,7 @@
 #include <slurm/spank.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <sys/types.h>
 
 #include "half.h"
 
@@ -43,6 +44,7 @@ void forget_parent_memory(void);
 void keep_one_kind_of_memory(void);
 
 /* call.c: one call to the agent. The caller frees what these return, which is NULL after a failure. */
+#define REPLY_MAX (256 * 1024)
 struct call {
 	const char *op;
 	uint32_t job_id;
@@ -57,6 +59,12 @@ void step_start(spank_t spank, const char *run_dir);
 void step_task_forked(spank_t spank);
 int step_task_init(spank_t spank);
 void step_task_exited(spank_t spank);
+
+/* room.c: a step that waits for room. Only room_await_grant runs in the forked child. */
+bool room_begin_wait(const char *run_dir, struct call call, const char *message);
+void room_task_forked(pid_t task);
+const char *room_await_grant(bool speaks); /* returns NULL if slurmstepd has died */
+const char *room_end_wait(void);           /* returns the grant, if one came */
 
 /* task.c: what runs in the forked child. */
 const char *record_find(const char *records, enum record_kind kind);

@@ -6,7 +6,7 @@ PRODUCTS += bin/spank_cotenant.so bin/libcotenant_step.so bin/cotenant-prolog bi
 
 bin/spank_cotenant.so: $(SPANK_SOURCES) $(wildcard spank/*.h) agent/interposer/preload.h spank/exports.lds
 	@mkdir -p bin
-	$(CC) $(CFLAGS) $(SLURM_CFLAGS) -fPIC -shared $(LDFLAGS) -Wl,--version-script=spank/exports.lds -o $@ $(SPANK_SOURCES) -ldl
+	$(CC) $(CFLAGS) $(SLURM_CFLAGS) -fPIC -shared $(LDFLAGS) -Wl,--version-script=spank/exports.lds -o $@ $(SPANK_SOURCES) -ldl -pthread
 
 bin/libcotenant_step.so: $(GO_SOURCES) spank/half.h
 	$(GO) build -buildmode=c-shared -o build/libcotenant_step.so ./spank/step

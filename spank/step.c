@@ -30,6 +30,7 @@ static struct {
 	pid_t daemon;        /* with contain_spank, later callbacks run in its children */
 	uint32_t tasks_forked, tasks_exited;
 	bool failed;
+	bool waits; /* for room, so that its grant comes after the fork */
 } step;
 
 static bool job_has_variable(spank_t spank, const char *name)
@@ -126,13 +127,18 @@ void step_start(spank_t spank, const char *run_dir)
 
 	struct call call = new_call("step_start", 0);
 	char *answer = call_agent(step.run_dir, call, seems_to_hold_share(spank) ? TIMEOUT_MS : BRIEF_TIMEOUT_MS);
+	const char *outcome = answer;
 
-	if (record_find(answer, RECORD_GRANT)) {
-		step.grant = answer;
-		return;
+	if (!record_find(answer, RECORD_GRANT) && !record_find(answer, RECORD_WAITING)) {
+		outcome = wait_for_grant(call, answer != NULL);
+		free(answer);
 	}
-	step.grant = wait_for_grant(call, answer != NULL);
-	free(answer);
+	const char *no_room = record_find(outcome, RECORD_WAITING);
+
+	if (!no_room)
+		step.grant = outcome;
+	else if (!(step.waits = room_begin_wait(step.run_dir, call, no_room)))
+		snprintf(step.failure, sizeof step.failure, "the job's GPU has no room, and slurmstepd cannot start a thread to wait for it.");
 }
 
 /* Only a job with a GPU has a folder, so for any other this costs one failed open. */
@@ -179,13 +185,20 @@ void step_task_forked(spank_t spank)
 		slurm_info("cotenant: job %u is not kept from other jobs' MIG instances: %s", step.job_id, why);
 	if (in_mode("mig") && task) /* the agent opens the instance to the task's cgroup */
 		free(call_agent(step.run_dir, new_call("task_start", task), TIMEOUT_MS));
+	if (step.waits)
+		room_task_forked(task);
 }
 
 int step_task_init(spank_t spank)
 {
+	int task = 0;
+
+	spank_get_item(spank, S_TASK_ID, &task);
+	if (step.waits && !(step.grant = room_await_grant(task == 0)))
+		return -1;
+
 	const char *refusal = step.failure[0] ? step.failure : record_find(step.grant, RECORD_REFUSAL);
 	bool holds_share = record_find(step.grant, RECORD_MODE) || (step.grant && seems_to_hold_share(spank));
-	int task = 0;
 
 	if (!refusal && option_given("share") && !holds_share)
 		refusal = "--gpu-share was given, but Slurm allocated no share. It is an option for a new job, and needs "
@@ -194,7 +207,6 @@ int step_task_init(spank_t spank)
 		refusal = "the job asked for a GPU, but got none. plugstack.conf has policies=on, which needs this release's submit "
 			  "filter in the site's job_submit.lua. Use sbatch or salloc, and ask your admin to run `cotenant doctor`.";
 	spank_unsetenv(spank, GPU_SET_ASIDE);
-	spank_get_item(spank, S_TASK_ID, &task);
 	if (!refusal) {
 		options_hide_from_task(spank);
 		task_forget_parent_job(spank);
@@ -224,6 +236,8 @@ void step_task_exited(spank_t spank)
 	step.failed |= status != 0;
 	if (++step.tasks_exited < step.tasks_forked)
 		return;
+	if (step.waits)
+		step.grant = room_end_wait();
 	if (record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL)) {
 		char *answer = call_agent(step.run_dir, new_call("step_end", step.daemon), step_end_timeout());
 

@@ -48,4 +48,6 @@ type Reply struct {
 	Lines  []string      `json:"lines,omitempty"`  // StepEnd: to print after the job's output
 	Status *share.Status `json:"status,omitempty"` // Status
 	Runs   *share.Page   `json:"runs,omitempty"`   // Runs
+	// Waiting comes instead of StepStart's grant while the job's GPU has no room for it, and says so to its owner.
+	Waiting string `json:"waiting,omitempty"`
 }

@@ -18,6 +18,7 @@ const (
 	recordNumbered    = 'n'
 	recordOtherDevice = 'o'
 	recordCPU         = 'c'
+	recordWaiting     = 'w'
 )
 
 // Records is the reply's grant and lines in the form that the plugin's C half reads: strings that
@@ -27,6 +28,7 @@ func (r Reply) Records() []byte {
 	for _, line := range r.Lines {
 		out.add(recordMessage, line)
 	}
+	out.add(recordWaiting, r.Waiting)
 	grant := r.Grant
 	if grant == nil {
 		return append(out, 0)

@@ -79,10 +79,12 @@ type Timeslice struct {
 type MIG struct {
 	BatchWait   time.Duration `mapstructure:"batch_wait"`
 	SrunWait    time.Duration `mapstructure:"srun_wait"`
-	Patience    time.Duration `mapstructure:"patience"`
 	KeepIdle    time.Duration `mapstructure:"keep_idle"`
 	LastResort  bool          `mapstructure:"last_resort"`
 	DenyMonitor bool          `mapstructure:"deny_monitor"`
+
+	// Patience has no effect, since room is kept for a job from the start of its wait.
+	Patience time.Duration `mapstructure:"patience"`
 }
 
 // Interposer is which jobs get the preloaded library.

@@ -71,6 +71,9 @@ func NewManager(hardware Hardware, journal Journal, options Options) (*Manager, 
 // Slices counts the GPU's memory slices, which should be its shard count in Slurm.
 func (m *Manager) Slices() int { return m.geometry.Slices() }
 
+// Geometry is what can be placed where on the GPU.
+func (m *Manager) Geometry() *Geometry { return m.geometry }
+
 // Sizes lists the sizes that the GPU offers, smallest first.
 func (m *Manager) Sizes() []Size { return m.geometry.Sizes() }
 
@@ -93,22 +96,27 @@ func (m *Manager) Instances() []Instance {
 // Acquire gives owner the smallest instance with at least this many memory slices, or the one
 // that it already has. With no room, the error is a *NoRoomError.
 func (m *Manager) Acquire(owner string, request int) (Instance, error) {
+	return m.AcquireAround(owner, request, Layout{})
+}
+
+// AcquireAround is Acquire that stays out of the room that is kept for others.
+func (m *Manager) AcquireAround(owner string, request int, kept Layout) (Instance, error) {
 	size, err := m.geometry.RoundUp(request)
 	if err != nil {
 		return Instance{}, err
 	}
-	return m.acquire(owner, []Size{size})
+	return m.acquire(owner, []Size{size}, kept)
 }
 
 // AcquireLargest gives owner the largest instance that has room, for a whole-GPU job.
 func (m *Manager) AcquireLargest(owner string) (Instance, error) {
 	sizes := m.Sizes()
 	slices.Reverse(sizes)
-	return m.acquire(owner, sizes)
+	return m.acquire(owner, sizes, Layout{})
 }
 
 // acquire tries sizes from the first to the last, which is the smallest.
-func (m *Manager) acquire(owner string, sizes []Size) (Instance, error) {
+func (m *Manager) acquire(owner string, sizes []Size, kept Layout) (Instance, error) {
 	if owner == "" {
 		return Instance{}, errors.New("a MIG instance needs an owner")
 	}
@@ -123,22 +131,23 @@ func (m *Manager) acquire(owner string, sizes []Size) (Instance, error) {
 		return m.finish(r)
 	}
 	for _, size := range sizes {
-		if instance, err := m.place(owner, size.Slices); !errors.Is(err, ErrNoRoom) {
+		if instance, err := m.place(owner, size.Slices, kept); !errors.Is(err, ErrNoRoom) {
 			return instance, err
 		}
 	}
 	// The driver may have refused placements that look free.
-	fits := slices.DeleteFunc(m.Fits(), func(size Size) bool { return size.Slices >= smallest.Slices })
+	fits := slices.DeleteFunc(m.geometry.Fits(m.taken().Overlaid(kept)), func(size Size) bool { return size.Slices >= smallest.Slices })
 	return Instance{}, &NoRoomError{Asked: smallest, Fits: fits}
 }
 
-func (m *Manager) place(owner string, size int) (Instance, error) {
+func (m *Manager) place(owner string, size int, kept Layout) (Instance, error) {
 	if free := m.geometry.Candidates(m.taken(), size); len(free) == 0 || free[0].LastResort {
 		if err := m.retryStuck(); err != nil {
 			return Instance{}, err
 		}
 	}
 	ranked := m.geometry.Rank(m.policy, m.taken(), size)
+	ranked = slices.DeleteFunc(ranked, func(p Placement) bool { return !kept.free(p.span()) })
 	if r, ok := m.reusable(ranked); ok {
 		r.State, r.Owner, r.IdleSince = Active, owner, time.Time{}
 		return r.Instance, m.put(r)
@@ -233,13 +242,4 @@ func (m *Manager) ownedBy(owner string) (record, bool) {
 	return record{}, false
 }
 
-// taken is the layout that a new instance must fit into. Idle instances give way.
-func (m *Manager) taken() Layout {
-	var layout Layout
-	for _, instance := range m.Instances() {
-		if instance.State != Idle && instance.State != Lost {
-			layout = layout.with(instance.span())
-		}
-	}
-	return layout
-}
+func (m *Manager) taken() Layout { return Taken(m.Instances()) }

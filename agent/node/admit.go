@@ -74,7 +74,7 @@ func (n *Node) admit(ctx context.Context, id uint32, options share.Options) (*ro
 		return nil, err
 	}
 	job.Cluster = facts.cluster
-	padded := n.waiting.UndoPadding(ctx, &job)
+	padded := n.waiting.Arrived(ctx, &job)
 	run, err := n.describe(job, facts)
 	if errors.Is(err, errUnopened) {
 		n.drainForUnopened(ctx, id)
@@ -86,7 +86,7 @@ func (n *Node) admit(ctx context.Context, id uint32, options share.Options) (*ro
 	if err != nil {
 		return nil, err
 	}
-	j.Deadline, j.Padded = job.Deadline, padded
+	j.Deadline, j.Priority, j.Padded = job.Deadline, job.Priority, padded
 	if padded > 0 {
 		j.Note(share.NoteMode, "Slurm counts %d shards for the job instead of %d. "+
 			"That moved it off a GPU whose last shards held no MIG instance.", padded, job.GPUs[0].Count)
@@ -115,7 +115,7 @@ func (n *Node) runningJob(ctx context.Context, id uint32) (slurm.Job, error) {
 	if errors.Is(err, slurm.ErrAmbiguous) {
 		return job, refusal{err}
 	}
-	if err == nil && !slices.Contains([]string{"RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED"}, job.State) {
+	if err == nil && !job.HoldsNodes() {
 		return job, refusal{fmt.Errorf("the job is %s, so it gets no share", job.State)}
 	}
 	return job, err

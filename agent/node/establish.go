@@ -24,6 +24,7 @@ func (n *Node) establish(ctx context.Context, j *roster.Job) error {
 		return err
 	}
 	keepTerms(j)
+	n.waiting.Started(ctx, j)
 	j.Recorded = true
 	n.recorder.Save(ctx, j)
 	// Without a grant the plugin leaves a job alone, and does not even ask us.
@@ -39,7 +40,6 @@ func (n *Node) establish(ctx context.Context, j *roster.Job) error {
 	j.SetStage(roster.Running)
 	a := j.Allocation()
 	j.Log.WithField("gpu", a.GPUUUID).Infof("admitted with %s:%d in mode %s", a.GRES, a.Count, a.Mode)
-	n.waiting.Drop(ctx, j.JobID)
 	return nil
 }
 

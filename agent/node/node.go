@@ -8,6 +8,7 @@ package node
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -103,6 +104,9 @@ func (n *Node) Handle(ctx context.Context, caller api.Caller, request api.Reques
 		n.epilog(ctx, request)
 	case api.StepStart:
 		reply.Grant, err = n.stepStart(ctx, caller, request)
+		if wait, ok := errors.AsType[noRoomYet](err); ok {
+			reply.Waiting, err = string(wait), nil
+		}
 	case api.TaskStart:
 		n.taskStart(request)
 	case api.StepEnd:

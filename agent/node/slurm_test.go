@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
@@ -73,12 +74,8 @@ func (s *scriptedSlurm) Active(context.Context, string, []uint32) (map[uint32]in
 	return active, s.call("Active")
 }
 
-func (s *scriptedSlurm) Queue(context.Context, []uint32) (map[uint32]slurm.Entry, error) {
-	queue := map[uint32]slurm.Entry{}
-	for id, job := range s.snapshot() {
-		queue[id] = slurm.Entry{State: job.State, Nodes: job.Nodes}
-	}
-	return queue, s.call("Queue")
+func (s *scriptedSlurm) ExtendTime(context.Context, slurm.Job, time.Duration) error {
+	return s.call("ExtendTime")
 }
 
 func (s *scriptedSlurm) Node(_ context.Context, name string) (slurm.Node, error) {

@@ -41,7 +41,7 @@ func (n *Node) describeCard(c *roster.Card) share.GPUStatus {
 		for _, instance := range layout.Instances {
 			gpu.MIGInstances = append(gpu.MIGInstances, describeInstance(instance))
 		}
-		for _, size := range layout.Fits {
+		for _, size := range n.roster.RoomOn(c) {
 			gpu.MIGFits = append(gpu.MIGFits, size.Profile)
 		}
 	}

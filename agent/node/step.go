@@ -26,8 +26,13 @@ const (
 	// slurmctld, driver or disk for a dead agent.
 	answerWithin = 2 * time.Second
 	// roomPoll is how often a step that waits for room tries again.
-	roomPoll = 100 * time.Millisecond
+	roomPoll = 200 * time.Millisecond
 )
+
+// noRoomYet is what a step that must wait for room is told.
+type noRoomYet string
+
+func (w noRoomYet) Error() string { return string(w) }
 
 // stepAnswer is the outcome of one try. With neither grant nor error, the step should ask again.
 type stepAnswer struct {
@@ -65,6 +70,8 @@ func (n *Node) stepStart(ctx context.Context, caller api.Caller, request api.Req
 func (n *Node) answerStep(ctx context.Context, caller api.Caller, request api.Request) stepAnswer {
 	grant, err := n.tryStep(ctx, caller, request)
 	switch {
+	case errors.As(err, new(noRoomYet)):
+		loop.Pause(ctx, roomPoll)
 	case err != nil && n.roster.Settings().ObserveOnly:
 		return stepAnswer{grant: &share.Grant{}}
 	case errors.As(err, new(refusal)):
@@ -73,8 +80,6 @@ func (n *Node) answerStep(ctx context.Context, caller api.Caller, request api.Re
 		n.Log.WithField("job", request.JobID).WithError(err).Warn("the job waits for slurmctld")
 		loop.Pause(ctx, time.Second)
 		return stepAnswer{}
-	case grant == nil && err == nil:
-		loop.Pause(ctx, roomPoll)
 	}
 	return stepAnswer{grant, err}
 }
@@ -98,11 +103,11 @@ func (n *Node) tryStep(ctx context.Context, caller api.Caller, request api.Reque
 	}
 	grant, err := n.grantFor(ctx, j)
 	if errors.Is(err, mig.ErrNoRoom) {
-		reason, err := n.waiting.NoRoom(ctx, j, request.Batch, err)
-		if reason != "" {
-			err = refusal{errors.New(reason)}
+		message, refused := n.waiting.NoRoom(ctx, j, request.Batch, err)
+		if refused {
+			return nil, refusal{errors.New(message)}
 		}
-		return nil, err
+		return nil, noRoomYet(message)
 	}
 	if err != nil {
 		return nil, err

@@ -38,12 +38,12 @@ type cluster interface {
 
 // waitingRoom deals with the jobs whose enforcer has no room for them.
 type waitingRoom interface {
-	// UndoPadding gives an arriving job the count that it asked for. It returns Slurm's larger count, or 0.
-	UndoPadding(ctx context.Context, job *slurm.Job) (padded int)
-	// NoRoom returns "" for the step to ask again, and otherwise the reason to refuse it.
-	NoRoom(ctx context.Context, j *roster.Job, batch bool, cause error) (refusal string, err error)
-	// Drop forgets a job that has found room.
-	Drop(ctx context.Context, id uint32)
+	// Arrived gives a job the count that it asked for. It returns Slurm's larger count, or 0.
+	Arrived(ctx context.Context, job *slurm.Job) (padded int)
+	// NoRoom returns what to tell a step, which asks again unless it is refused.
+	NoRoom(ctx context.Context, j *roster.Job, batchStep bool, cause error) (message string, refused bool)
+	// Started ends a job's wait, if it had one.
+	Started(ctx context.Context, j *roster.Job)
 }
 
 // wired holds the parts that the node calls in the course of a job's life.
@@ -69,21 +69,17 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 	node := n.roster
 	room := waitroom.New(ctx, node, cluster, n.Store)
 	lender := lending.New(node, n.Topology, n.slurmCores)
-	grower := grow.Watcher{Node: node, Slurm: cluster}
+	grower := grow.Watcher{Node: node, Slurm: cluster, Queue: room}
 	n.waiting = room
 	n.publisher = publish.New(node, cluster)
 	n.history = history.New(*node.Settings(), n.Store, n.Slurm, n.Status, n.Log)
 	n.recorder = recorder.New(node, n.Store, n.history.RunEnded)
-	layoutChanged := func() {
-		n.publisher.Changed()
-		room.Changed()
-	}
 
 	n.modes = enforce.Modes{
 		share.Whole:     wholemode.Enforcer{},
 		share.Timeslice: slicemode.New(node),
 		share.MPS:       mpsmode.New(node, cluster, n.Driver.Version),
-		share.MIG:       migmode.New(node, migmode.Options{KeptFor: room.KeptFor, Changed: layoutChanged}),
+		share.MIG:       migmode.New(node, migmode.Options{Changed: n.publisher.Changed}),
 	}
 	watchers := []watch.Watcher{
 		memory.Watcher{Node: node, Modes: n.modes},
@@ -106,9 +102,16 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 	})
 	n.onScriptFailure = append(n.onScriptFailure, grower.ScriptFailed)
 	n.beforeRelease = append(n.beforeRelease, lender.Leave)
-	n.afterRelease = append(n.afterRelease, room.Leave)
+	n.afterRelease = append(n.afterRelease, room.Leave, n.withdrawClaim)
 	n.loops = append(n.loops, n.reconcileLoop, n.fetchFactsEarly,
 		n.sampler.Run, watching.Run, n.publisher.Run, room.Run, lender.Run, n.history.Run)
+}
+
+// withdrawClaim publishes the room that was kept for a job that has ended with no instance.
+func (n *Node) withdrawClaim(j *roster.Job) {
+	if j.Mode() == share.MIG && !j.Recorded {
+		n.publisher.Changed()
+	}
 }
 
 // fetchFactsEarly is for lending, which may need the node's count of cores before a job is admitted.

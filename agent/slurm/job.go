@@ -29,6 +29,26 @@ type Job struct {
 	Required string // ReqNodeList
 	Comment  string
 	Marks    Marks
+
+	Priority int           `json:",omitzero"` // 0 while it is held
+	Nice     int           `json:",omitzero"`
+	Limit    time.Duration `json:",omitzero"` // 0 if it has none
+	Eligible time.Time     `json:",omitzero"` // the earliest that it may start
+	Accrued  time.Time     `json:",omitzero"` // since when its age counts
+}
+
+// HoldsNodes tells whether the job has its allocation, and is not giving it back.
+func (j Job) HoldsNodes() bool {
+	return slices.Contains([]string{"RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"}, j.State)
+}
+
+// IsHeterogeneous tells whether the job is a component of a heterogeneous job.
+func (j Job) IsHeterogeneous() bool { return strings.Contains(j.DisplayID, "+") }
+
+// WholeID names the job with all its components, and without the other tasks of its array.
+func (j Job) WholeID() string {
+	id, _, _ := strings.Cut(j.DisplayID, "+")
+	return id
 }
 
 // Holding is what a job was given of one GPU.
@@ -122,6 +142,8 @@ func parseJob(text, node string) (Job, error) {
 		State: fields["JobState"], Deadline: fields.time("EndTime"), Requeue: fields["Requeue"] == "1",
 		Request: freeText(text, "TresPerNode"), Comment: userComment(text),
 		Excluded: fields["ExcNodeList"], Required: fields["ReqNodeList"],
+		Priority: fields.number("Priority"), Nice: fields.number("Nice"), Limit: parseLimit(fields["TimeLimit"]),
+		Eligible: fields.time("EligibleTime"), Accrued: fields.time("AccrueTime"),
 	}
 	job.Key = share.Key{JobID: uint32(id), Restart: fields.number("Restarts"), Start: fields.time("StartTime")}
 	job.DisplayID = displayID(header)
@@ -151,15 +173,19 @@ type fields map[string]string
 
 func trustedFields(text string) (fields, error) {
 	found := fields{}
-	for _, first := range []string{
+	needed := []string{
 		"UserId", "Priority", "JobState", "Requeue", "SubmitTime", "StartTime", "Partition", "ReqNodeList", "NumNodes", "MinCPUsNode",
-	} {
+	}
+	for _, first := range append(needed, "RunTime", "AccrueTime") {
 		parts := strings.Split(text, "\n   "+first+"=")
 		if len(parts) > 2 {
 			return nil, ErrAmbiguous
 		}
-		if len(parts) < 2 {
+		if len(parts) < 2 && slices.Contains(needed, first) {
 			return nil, fmt.Errorf("scontrol showed no %s", first)
+		}
+		if len(parts) < 2 {
+			continue
 		}
 		line, _, _ := strings.Cut(parts[1], "\n")
 		for _, word := range strings.Fields(first + "=" + line) {

@@ -2,6 +2,7 @@ package slurm
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -19,16 +20,39 @@ const remarkStart = "[cotenant: "
 const RestartGap = 2 * time.Second
 
 // Requeue sends a batch job back to the queue, where Slurm keeps it for about two minutes unless
-// it is given a start time. It goes by DisplayID, since an array's own id would take all its tasks.
+// it is given a start time. It leaves a job that has ended as it is, and calls that a success.
 // force overrides --no-requeue, which is harmless only before the job's script has begun.
 func (c Client) Requeue(ctx context.Context, job Job, force bool) error {
 	if force && !job.Requeue {
-		if err := c.Update(ctx, job.DisplayID, "Requeue=1"); err != nil {
+		if err := c.Update(ctx, job.WholeID(), "Requeue=1"); err != nil {
 			return err
 		}
-		defer func() { _ = c.Update(ctx, job.DisplayID, "Requeue=0") }()
+		defer func() { _ = c.Update(ctx, job.WholeID(), "Requeue=0") }()
 	}
-	_, err := c.run(ctx, "scontrol", "requeue", job.DisplayID)
+	_, err := c.run(ctx, "scontrol", "requeue", "Incomplete", job.WholeID())
+	return err
+}
+
+// ExtendTime changes a running job's time limit by whole minutes. The components of a heterogeneous
+// job wait for each other, so each gets the time.
+func (c Client) ExtendTime(ctx context.Context, job Job, by time.Duration) error {
+	extend := func(part Job) error {
+		if part.Limit == 0 {
+			return nil
+		}
+		return c.Update(ctx, part.DisplayID, fmt.Sprintf("TimeLimit=%.0f", max(part.Limit+by, time.Minute).Minutes()))
+	}
+	if !job.IsHeterogeneous() {
+		return extend(job)
+	}
+	text, err := c.run(ctx, "squeue", "--noheader", "--all", "--jobs="+job.WholeID(), "--format=%i %l")
+	for line := range strings.Lines(text) {
+		if id, limit, ok := strings.Cut(strings.TrimSpace(line), " "); ok {
+			part := Job{Limit: parseLimit(limit)}
+			part.DisplayID = id
+			err = errors.Join(err, extend(part))
+		}
+	}
 	return err
 }
 

@@ -36,13 +36,6 @@ func (r *rig) hold(count int, options string) []string {
 	return jobs
 }
 
-func (r *rig) awaitSentBack(job string) {
-	r.t.Helper()
-	r.await("job "+job+" to go back to the queue", func() bool {
-		return r.field(job, "State") == "PENDING" && strings.Contains(r.field(job, "Comment"), "waiting for room")
-	})
-}
-
 func TestMIGSizesOnAMixedNode(t *testing.T) {
 	// From Slurm 23.11 the default gives all jobs the same priority, whatever their Nice.
 	r := start(t, slurmConf("PriorityType=priority/basic"), func(o *cluster.Options) { o.MIGGPUs = 1 })
@@ -108,67 +101,6 @@ func TestAJobOpensOnlyItsOwnInstance(t *testing.T) {
 	}
 }
 
-// Eight shards hold only seven instances, and Slurm picks the same GPU again.
-func TestEightOneShardJobsRunTogether(t *testing.T) {
-	r := start(t, set("mode=mig", "mig.batch_wait=0"))
-	jobs := r.hold(8, "--gres=shard:1")
-	r.touch("done")
-	restarts := 0
-	for _, job := range jobs {
-		r.finish(job, "COMPLETED")
-		restarts += r.report(job).Restart
-		r.want(r.profile(job), "1g.10gb")
-	}
-	if restarts != 1 {
-		t.Errorf("the jobs went back to the queue %d times", restarts)
-	}
-	r.wantNothingLeft()
-}
-
-func TestNoRoom(t *testing.T) {
-	r := start(t, oneGPU, set("mode=mig", "mig.batch_wait=0", "mig.srun_wait=1s"))
-	held := r.hold(7, "--gres=shard:1")
-	r.refused("srun --gres=shard:1 true", "cotenant: ", "no room", "use sbatch")
-
-	job := r.submit("--gres=shard:1 --no-requeue --comment=mine", "echo began; scontrol show job $SLURM_JOB_ID; gpuload touch=up wait=done")
-	r.awaitSentBack(job)
-	r.want(r.field(job, "Comment"), "mine [cotenant: ")
-	r.restartAgents()
-	r.touch("end" + held[0])
-	r.awaitFiles("up")
-
-	// The last task of an array has the array's id, and must go back without its sibling.
-	r.touch("end" + held[1])
-	r.finish(held[1], "COMPLETED")
-	array := r.submit("--gres=shard:1 --array=1-2", `echo began; echo $SLURM_JOB_ID > task$SLURM_ARRAY_TASK_ID; gpuload wait=done`)
-	r.await("one task to go back", func() bool { return strings.Contains(r.sh("squeue -h -t PD -j %s -o %%k", array), "waiting for room") })
-	cancelled := r.submit("--gres=shard:1", "echo began")
-	r.awaitSentBack(cancelled)
-	r.sh("scancel %s", cancelled)
-	r.touch("done")
-
-	output := r.finish(job, "COMPLETED")
-	r.want(output, "Requeue=0 Restarts=1", "Comment=mine")
-	r.wantNot(output, "[cotenant")
-	r.wantNothingLeft()
-	for _, id := range []string{job, strings.TrimSpace(r.read("task1")), strings.TrimSpace(r.read("task2"))} {
-		if output := r.finish(id, "COMPLETED"); strings.Count(output, "began\n") != 1 {
-			t.Errorf("the script of job %s should begin once:\n%s", id, output)
-		}
-	}
-	r.wantNot(r.finish(cancelled, "CANCELLED"), "began")
-}
-
-func TestNoRoomMovesToAnotherNode(t *testing.T) {
-	r := start(t, oneGPU, set("mode=mig", "mig.batch_wait=0"), func(o *cluster.Options) { o.Nodes = 2 })
-	r.hold(7, "--gres=shard:1 -w "+r.NodeNames[0])
-	job := r.submit("--gres=shard:1", "true")
-	r.finish(job, "COMPLETED")
-	if report := r.report(job); report.Allocations[0].Node != r.NodeNames[1] || report.Restart > 1 {
-		t.Errorf("report: %+v", report)
-	}
-}
-
 // Slurm's view of the node never changes, so nothing that it does to check that view can fail.
 func TestMIGJobsOutliveSlurmd(t *testing.T) {
 	r := start(t, set("mode=mig"))
@@ -187,7 +119,7 @@ func TestMIGJobsOutliveSlurmd(t *testing.T) {
 }
 
 func TestAnInstanceThatIsInUse(t *testing.T) {
-	r := start(t, oneGPU, set("mode=mig", "mig.batch_wait=0", "mig.patience=0"))
+	r := start(t, oneGPU, set("mode=mig", "mig.batch_wait=0"))
 	neighbour := r.hold(1, "--gres=shard:4")[0]
 	states := func() (states []string) {
 		for _, instance := range r.gpus()[0].MIGInstances {

@@ -28,19 +28,17 @@ func restoreEnvironment() {
 	}
 }
 
-func answer(grant share.Grant) *C.char {
-	return (*C.char)(C.CBytes(api.Reply{Grant: &grant}.Records()))
-}
+func answer(reply api.Reply) *C.char { return (*C.char)(C.CBytes(reply.Records())) }
 
 //export cotenant_await_grant
 func cotenant_await_grant(runDir, node, request *C.char, answered C.int) *C.char { //nolint:revive // C's name
 	restoreEnvironment()
-	s := step{runDir: C.GoString(runDir), node: C.GoString(node), unanswered: answered == 0}
+	s := step{runDir: C.GoString(runDir), node: C.GoString(node), unanswered: answered == 0, tasksCanWait: true}
 	if err := json.Unmarshal([]byte(C.GoString(request)), &s.request); err != nil {
-		return answer(share.Grant{Refusal: "the plugin cannot read its own request (" + err.Error() + "). Tell your admin."})
+		return answer(api.Reply{Grant: &share.Grant{Refusal: "the plugin cannot read its own request (" + err.Error() + "). Tell your admin."}})
 	}
 	s.request.Records = false
-	return answer(s.waitForGrant())
+	return answer(s.await())
 }
 
 // cotenant_wait_for_grant is the entry for the first release's C half, which knows only these options.
@@ -59,7 +57,7 @@ func cotenant_wait_for_grant(request *C.struct_step_request) *C.char { //nolint:
 		runDir:  C.GoString(request.run_dir),
 		node:    C.GoString(request.node),
 		request: api.Request{Op: api.StepStart, JobID: uint32(request.job_id), Batch: request.batch != 0, Options: options},
-	}.waitForGrant())
+	}.await())
 }
 
 func main() {}

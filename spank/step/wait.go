@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -25,6 +26,8 @@ const (
 	retryPause  = 50 * time.Millisecond
 	// longestWait bounds a step whose agent keeps answering that it needs more time.
 	longestWait = 10 * time.Minute
+	// cancelCheck is how often a step that waits asks Slurm whether its job has been cancelled.
+	cancelCheck = time.Second
 )
 
 // step is one step of a job that holds a share, or seems to.
@@ -33,11 +36,43 @@ type step struct {
 	request      api.Request
 	// unanswered says that the C half's own call got no reply: the agent is down or hangs.
 	unanswered bool
+	// tasksCanWait says that the C half takes over a wait for room. The first release's does not.
+	tasksCanWait bool
 }
 
-// waitForGrant returns what to apply to the step's tasks. It always has an answer, within a bounded time.
-func (s step) waitForGrant() share.Grant {
+// await returns the step's grant, or the word that its tasks must wait for room. Until it returns,
+// Slurm cannot signal the step, so it asks Slurm whether the job has been cancelled.
+func (s step) await() api.Reply {
 	settings := site.Load(site.Path())
+	ctx, stop := context.WithCancelCause(context.Background())
+	var watcher sync.WaitGroup
+	watcher.Go(func() { stop(s.awaitEnd(ctx, settings)) })
+	defer watcher.Wait() // No scontrol may be left for slurmstepd to take for a task.
+	defer stop(nil)
+	grant, waiting := s.waitForGrant(ctx, settings)
+	if waiting != "" {
+		return api.Reply{Waiting: waiting}
+	}
+	return api.Reply{Grant: &grant}
+}
+
+// awaitEnd returns why the job will not run, or nil when ctx ends.
+func (s step) awaitEnd(ctx context.Context, settings site.Settings) error {
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(cancelCheck):
+		}
+		job, err := slurm.Client{BinDir: settings.SlurmBinDir}.Job(ctx, s.request.JobID, s.node)
+		if err == nil && !job.HoldsNodes() {
+			return fmt.Errorf("the job is %s, so the step was not started", job.State)
+		}
+	}
+}
+
+// waitForGrant always has an answer within a bounded time, unless the agent says that the job waits for room.
+func (s step) waitForGrant(ctx context.Context, settings site.Settings) (grant share.Grant, waiting string) {
 	dir := jobdir.For(s.runDir, s.request.JobID)
 	began, deadline := time.Now(), time.Now().Add(settings.AgentWait)
 	slurmAnswered := false
@@ -52,20 +87,27 @@ func (s step) waitForGrant() share.Grant {
 	if s.unanswered { // a job with no limits does not wait for a hung agent a second time
 		grant, granted := dir.ReadGrant()
 		if granted && (grant.Mode == share.Whole || grant.Mode == share.Observed) {
-			return grant
+			return grant, ""
 		}
 		if !granted && (settings.ObserveOnly || turnsOutToHoldNone()) {
-			return share.Grant{}
+			return share.Grant{}, ""
 		}
 	}
 	for {
-		reply, err := s.ask(max(time.Until(deadline), callTimeout))
-		if err == nil && reply.Grant != nil {
-			return *reply.Grant
+		reply, err := s.ask(ctx, max(time.Until(deadline), callTimeout))
+		switch {
+		case ctx.Err() != nil:
+			return share.Grant{Refusal: context.Cause(ctx).Error() + "."}, ""
+		case err == nil && reply.Grant != nil:
+			return *reply.Grant, ""
+		case reply.Waiting != "" && s.tasksCanWait:
+			return share.Grant{}, reply.Waiting
+		case reply.Waiting != "":
+			began = time.Now()
 		}
 		if err == nil { // the agent is waiting for room, or for slurmctld
 			if time.Since(began) > longestWait {
-				return s.giveUp(settings, dir, fmt.Errorf("it was still at work after %v: is slurmctld down?", longestWait))
+				return s.giveUp(settings, dir, fmt.Errorf("it was still at work after %v: is slurmctld down?", longestWait)), ""
 			}
 			deadline = time.Now().Add(settings.AgentWait)
 			if !settings.ObserveOnly {
@@ -75,16 +117,13 @@ func (s step) waitForGrant() share.Grant {
 		// What the agent set up for the job outlives it.
 		grant, granted := dir.ReadGrant()
 		if granted && !lockedOut(grant) {
-			return grant
+			return grant, ""
 		}
-		if settings.ObserveOnly {
-			return share.Grant{}
-		}
-		if !granted && turnsOutToHoldNone() {
-			return share.Grant{}
+		if settings.ObserveOnly || !granted && turnsOutToHoldNone() {
+			return share.Grant{}, ""
 		}
 		if time.Now().After(deadline) {
-			return s.giveUp(settings, dir, err)
+			return s.giveUp(settings, dir, err), ""
 		}
 		if errors.Is(err, api.ErrDown) {
 			time.Sleep(retryPause)
@@ -133,8 +172,8 @@ func (s step) giveUp(settings site.Settings, dir jobdir.Dir, cause error) share.
 	return grant
 }
 
-func (s step) ask(timeout time.Duration) (api.Reply, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+func (s step) ask(ctx context.Context, timeout time.Duration) (api.Reply, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	return api.Call(ctx, api.Socket(s.runDir), s.request)
 }

@@ -105,7 +105,7 @@ func (p *Publisher) describe(c *roster.Card) share.GPUOffer {
 			offer.MIGSizes = append(offer.MIGSizes, share.MIGSize{Shards: shards, Bytes: bytes})
 			served = shards
 		}
-		offer.MIGFits = layout.ShardCounts(layout.Fits, c.Shards())
+		offer.MIGFits = layout.ShardCounts(p.node.RoomOn(c), c.Shards())
 	}
 	if !p.listsJobs() {
 		return offer

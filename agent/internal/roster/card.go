@@ -46,8 +46,8 @@ type Load struct {
 type Layout struct {
 	Slices    int // of memory
 	Sizes     []mig.Size
-	Fits      []mig.Size // the sizes for which there is room
 	Instances []mig.Instance
+	Geometry  *mig.Geometry // is nil while no instance can be made
 }
 
 // SlicesFor converts a job's count to memory slices, which are the same where a card has as many

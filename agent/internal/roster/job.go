@@ -40,6 +40,7 @@ type Job struct {
 	Settings config.Config
 	Refusal  string    // why it may not run, if it may not
 	Resumed  bool      // An earlier agent admitted it, and its processes may be running.
+	Priority int       // Slurm's, at admission
 	Padded   int       // the shards that Slurm counts for it, if the waiting room has raised them
 	Deadline time.Time // the end of its time limit at admission; zero if it has none, or that is unknown
 

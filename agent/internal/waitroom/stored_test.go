@@ -33,7 +33,7 @@ func TestReleasedWaitersSurviveBesideDamagedOnes(t *testing.T) {
 		log, logged := logtest.NewNullLogger()
 		state := oneState(slices.Concat([]byte("["+damaged), bytes.TrimPrefix(released, []byte("["))))
 		room := New(t.Context(), roster.New("test", "", nil, config.Defaults(), log), nil, &state)
-		room.saveWaiters(t.Context())
+		room.returns.drop(t.Context(), 0)
 
 		var got, want any
 		if json.Unmarshal(state, &got) != nil || json.Unmarshal(released, &want) != nil || !reflect.DeepEqual(got, want) {

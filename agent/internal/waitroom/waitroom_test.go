@@ -26,23 +26,22 @@ func TestRoomIsJudgedAsInstancesAreSized(t *testing.T) {
 func TestCountToAsk(t *testing.T) {
 	sizes := []int{1, 2, 4, 8}
 	full, sevenOnes := space{sizes: sizes}, space{sizes: sizes, freeShards: 1}
-	scattered := space{sizes: sizes, freeShards: 4, fits: []int{1, 2}}
-	empty := space{gpuType: "b", sizes: sizes, freeShards: 8, fits: sizes}
+	scattered := space{sizes: sizes, freeShards: 5, fits: []int{1}}
+	half := space{sizes: sizes, freeShards: 4, fits: []int{1, 2, 4}}
+	empty := space{sizes: sizes, freeShards: 8, fits: sizes}
 	for name, c := range map[string]struct {
-		spaces []space
-		job    waiter
-		pad    bool
-		want   int
+		spaces              []space
+		shards, least, want int
 	}{
-		"Slurm would pick the useless shard": {[]space{sevenOnes, empty}, waiter{Shards: 1}, false, 0},
-		"one more shard passes over it":      {[]space{sevenOnes, empty}, waiter{Shards: 1}, true, 2},
-		"another job holds it":               {[]space{full, empty}, waiter{Shards: 1}, false, 1},
-		"the type rules it out":              {[]space{sevenOnes, empty}, waiter{Shards: 1, Type: "b"}, false, 1},
-		"enough shards, and no place":        {[]space{scattered}, waiter{Shards: 4}, true, 0},
-		"three shards need four slices":      {[]space{scattered}, waiter{Shards: 3}, true, 0},
-		"a padded count is never taken back": {[]space{empty}, waiter{Shards: 1, Padded: 2}, false, 2},
+		"one more shard passes over the useless one": {[]space{sevenOnes, empty}, 1, 1, 2},
+		"no other card has room":                     {[]space{sevenOnes, full, sevenOnes}, 1, 1, 0},
+		"it passes over every useless card":          {[]space{{freeShards: 2}, scattered, empty}, 2, 2, 6},
+		"Slurm may pick the right one":               {[]space{{freeShards: 2}, scattered, half}, 2, 2, 3},
+		"the card with room has too few shards":      {[]space{scattered, half}, 2, 2, 0},
+		"a raised count is never taken back":         {[]space{{freeShards: 3}, empty}, 2, 5, 5},
+		"it is at most tripled":                      {[]space{{freeShards: 3}, empty}, 1, 1, 0},
 	} {
-		if got := countToAsk(c.spaces, c.job, c.pad); got != c.want {
+		if got := countToAsk(c.spaces, c.shards, c.least); got != c.want {
 			t.Errorf("%s: %d", name, got)
 		}
 	}

@@ -59,12 +59,12 @@ func (d *divider) changeLocked(operation func(*mig.Manager) error) error {
 			return d.setAside(err)
 		}
 		d.logged = ""
-		d.publish(d.layout())
+		d.publish(roster.LayoutOf(d.manager))
 	}
 	err := operation(d.manager)
-	layout := d.layout()
+	layout := roster.LayoutOf(d.manager)
 	if errors.Is(err, gpu.ErrHung) {
-		layout.Fits = nil // No waiting job should be woken for this card.
+		layout.Geometry = nil // No job should wait for this card, or be sent to it.
 	}
 	d.publish(layout)
 	return err
@@ -96,11 +96,6 @@ func (d *divider) setAside(cause error) error {
 	return fmt.Errorf("%w: %w", errUnusable, cause)
 }
 
-func (d *divider) layout() *roster.Layout {
-	m := d.manager
-	return &roster.Layout{Slices: m.Slices(), Sizes: m.Sizes(), Fits: m.Fits(), Instances: m.Instances()}
-}
-
 func (d *divider) publish(layout *roster.Layout) {
 	before := d.card.Layout.Swap(layout)
 	if before == nil || layout == nil {
@@ -115,7 +110,7 @@ func (d *divider) publish(layout *roster.Layout) {
 				instance.Profile, instance.Start, instance.State, instance.Problem)
 		}
 	}
-	if !slices.Equal(layout.Instances, before.Instances) || len(layout.Fits) != len(before.Fits) {
+	if !slices.Equal(layout.Instances, before.Instances) || layout.Geometry != before.Geometry {
 		d.changed()
 	}
 }

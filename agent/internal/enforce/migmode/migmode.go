@@ -21,8 +21,6 @@ import (
 
 // Options connect the enforcer to the rest of the node.
 type Options struct {
-	// KeptFor returns the job, other than id, for which a card's room is being kept, or 0.
-	KeptFor func(c *roster.Card, id uint32) uint32
 	// Changed is called when a card's Layout has changed. It must not block.
 	Changed func()
 }
@@ -31,14 +29,13 @@ type Options struct {
 type Enforcer struct {
 	enforce.Idle
 	node        *roster.Roster
-	options     Options
 	dividers    map[*roster.Card]*divider // has every card, since any can be put in MIG mode later
 	confinement confinement
 }
 
 // New adopts the instances that an earlier agent left, and changes none of them.
 func New(node *roster.Roster, options Options) *Enforcer {
-	e := &Enforcer{node: node, options: options, dividers: map[*roster.Card]*divider{}}
+	e := &Enforcer{node: node, dividers: map[*roster.Card]*divider{}}
 	e.confinement.node = node
 	for _, c := range node.Cards {
 		d := &divider{node: node, card: c, changed: options.Changed}
@@ -83,16 +80,16 @@ func (e *Enforcer) Acquire(_ context.Context, j *roster.Job, grant *share.Grant)
 }
 
 func (e *Enforcer) acquireOn(j *roster.Job, c *roster.Card) (instance mig.Instance, largestSMs int, err error) {
-	if first := e.options.KeptFor(c, j.JobID); first != 0 && !j.Resumed {
-		return instance, 0, fmt.Errorf("%w: job %d has waited longer, and goes first", mig.ErrNoRoom, first)
+	if err := e.node.KnownFull(c, j); err != nil {
+		return instance, 0, err
 	}
-	a, owner, d := j.AllocationOn(c), roster.Owner(j.JobID), e.dividers[c]
+	d := e.dividers[c]
 	err = d.change(func(manager *mig.Manager) (err error) {
 		largestSMs = d.largestSMs
-		if roster.IsWhole(a) {
-			instance, err = manager.AcquireLargest(owner)
+		if roster.IsWhole(j.AllocationOn(c)) {
+			instance, err = manager.AcquireLargest(roster.Owner(j.JobID))
 		} else {
-			instance, err = manager.Acquire(owner, c.Layout.Load().SlicesFor(a.Count, a.CountPerGPU))
+			instance, err = e.node.Acquire(manager, j, c)
 		}
 		return err
 	})

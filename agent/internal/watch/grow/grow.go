@@ -16,17 +16,21 @@ import (
 // Controller is what growing a job asks of Slurm.
 type Controller interface {
 	Job(ctx context.Context, id uint32, node string) (slurm.Job, error)
-	Queue(ctx context.Context, ids []uint32) (map[uint32]slurm.Entry, error)
 	Update(ctx context.Context, displayID string, changes ...string) error
-	Requeue(ctx context.Context, job slurm.Job, force bool) error
 	MayResize(ctx context.Context, job slurm.Job, count int) error
 	Resize(ctx context.Context, job slurm.Job, count int) error
+}
+
+// Queue sends a job back to Slurm's queue, and sees it to its old place there.
+type Queue interface {
+	Restart(ctx context.Context, j *roster.Job, job slurm.Job) error
 }
 
 // Watcher watches the shares that have a memory limit.
 type Watcher struct {
 	Node  *roster.Roster
 	Slurm Controller
+	Queue Queue
 }
 
 type watched struct {

@@ -4,9 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
-	"cotenant/agent/internal/loop"
 	"cotenant/agent/internal/roster"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
@@ -25,9 +23,8 @@ func (w Watcher) restartLarger(ctx context.Context, j *roster.Job, needed uint64
 		j.Note(share.NoteGrowth, "--gpu-grow did not restart the job: %v.", err)
 		return
 	}
-	j.Requeued = true
 
-	// If the agent dies before this call, Slurm restarts the job at its old size in two minutes.
+	// If the agent dies before this call, Slurm restarts the job at its old size.
 	if err := w.Slurm.Resize(ctx, job, count); err != nil {
 		j.Note(share.NoteGrowth, "the job needs about %s of GPU memory, so --gpu-grow sent it back to the queue, "+
 			"but it restarts at its old size, since Slurm refused --gres=%s:%d: %v.", share.FormatSize(needed), a.GRES, count, err)
@@ -36,7 +33,6 @@ func (w Watcher) restartLarger(ctx context.Context, j *roster.Job, needed uint64
 		j.Note(share.NoteGrowth, "the job needs about %s of GPU memory, so --gpu-grow sent it back to the queue with --gres=%s:%d.",
 			share.FormatSize(needed), a.GRES, count)
 	}
-	w.Node.Tasks.Go(func() { w.restartPromptly(ctx, job) })
 	if err := w.Slurm.Update(ctx, job.DisplayID, job.Grown(count)); err != nil {
 		j.Log.WithError(err).Warn("the job's comment does not count this restart towards memory.max_growths")
 	}
@@ -67,21 +63,7 @@ func (w Watcher) requeue(ctx context.Context, j *roster.Job, count int, needed u
 	if err := w.Slurm.MayResize(ctx, job, count); err != nil {
 		return job, fmt.Errorf("the larger share is not allowed: %w", err)
 	}
-	return job, w.Slurm.Requeue(ctx, job, false)
-}
-
-// restartPromptly ends the two minutes for which Slurm keeps a requeued job waiting. That works only
-// once its run has been cleaned up, which is when Slurm sets the delay.
-func (w Watcher) restartPromptly(ctx context.Context, job slurm.Job) {
-	for wait := slurm.RestartGap; wait < time.Minute; wait *= 2 {
-		if !loop.Pause(ctx, wait) {
-			return
-		}
-		if queue, _ := w.Slurm.Queue(ctx, []uint32{job.JobID}); queue[job.JobID].State == "PENDING" {
-			_ = w.Slurm.Update(ctx, job.DisplayID, slurm.StartIn(0)) // If this fails, the job starts after the delay.
-			return
-		}
-	}
+	return job, w.Queue.Restart(ctx, j, job)
 }
 
 // countHolding is the smallest size above the job's own that holds needed bytes. It is more than the card has if none does.

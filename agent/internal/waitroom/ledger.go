@@ -1,0 +1,135 @@
+package waitroom
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"cotenant/agent/internal/roster"
+	"cotenant/agent/jobdir"
+)
+
+// ledger is what a job's wait has cost it, and what it has been given for that. It is kept in the
+// job's folder, so that it outlives the agent and goes with the run.
+type ledger struct {
+	Since    time.Time     `json:"since"`
+	Covered  time.Duration `json:"covered"`  // how much of the wait has been seen to
+	Added    time.Duration `json:"added"`    // to the job's time limit
+	Remarked bool          `json:"remarked"` // The job's comment says that it waits.
+
+	refusal error // Slurm's, of the last try to add time
+}
+
+func ledgerPath(dir jobdir.Dir) string { return filepath.Join(string(dir), "wait") }
+
+func hasLedger(node *roster.Roster, jobID uint32) bool {
+	_, err := os.Stat(ledgerPath(jobdir.For(node.RunDir, jobID)))
+	return err == nil
+}
+
+// openLedger takes up the job's ledger, or starts one.
+func openLedger(j *roster.Job) (l ledger) {
+	if text, err := os.ReadFile(ledgerPath(j.Dir)); err != nil || json.Unmarshal(text, &l) != nil {
+		l = ledger{Since: time.Now()}
+		l.save(j)
+	}
+	return l
+}
+
+func (l ledger) save(j *roster.Job) {
+	text, err := json.Marshal(l)
+	if err == nil {
+		err = os.WriteFile(ledgerPath(j.Dir), text, 0o600)
+	}
+	if err != nil {
+		j.Log.WithError(err).Warn("the next agent will not know how long the job has waited")
+	}
+}
+
+// length is 0 for a job that has not waited.
+func (l ledger) length() time.Duration {
+	if l.Since.IsZero() {
+		return 0
+	}
+	return time.Since(l.Since)
+}
+
+// owed is in whole minutes, as Slurm's limits are, and includes the minute that has begun.
+func (l ledger) owed() time.Duration {
+	return l.length().Truncate(time.Minute) + time.Minute - l.Covered
+}
+
+func (l ledger) outcome() string {
+	switch {
+	case l.refusal != nil:
+		return fmt.Sprintf(" That counts against its time limit, which Slurm refused to raise: %v.", l.refusal)
+	case l.Added > 0:
+		return fmt.Sprintf(" Its time limit was raised by %.0f min.", l.Added.Minutes())
+	default:
+		return ""
+	}
+}
+
+// keepBooks raises the job's time limit ahead of the wait, and shows in its comment why nothing runs.
+func (q *Room) keepBooks(ctx context.Context, j *roster.Job, w *wait) {
+	remark := !w.Remarked && w.length() >= q.node.Settings().MIG.BatchWait
+	if !remark && w.owed() <= 0 && w.job.JobID != 0 {
+		return
+	}
+	err := q.payOwed(ctx, j, w)
+	if err == nil && remark {
+		err = q.slurm.Update(ctx, w.job.DisplayID, w.job.Remark(waitingRemark+" on "+q.node.Name))
+		w.Remarked = err == nil
+	}
+	w.save(j)
+	if err != nil && ctx.Err() == nil {
+		j.Log.WithError(err).Warn("a job that waits for room was not changed")
+		w.chargeAt = time.Now().Add(retryAfter / 4)
+	}
+}
+
+// payOwed also renews w.job.
+func (q *Room) payOwed(ctx context.Context, j *roster.Job, w *wait) error {
+	job, err := q.slurm.Job(ctx, j.JobID, q.node.Name)
+	if err != nil {
+		return err
+	}
+	w.job = job
+	owed := w.owed()
+	if owed <= 0 {
+		return nil
+	}
+	if job.State == "RUNNING" && job.Limit > 0 { // Slurm does not count the time for which a job is suspended.
+		if w.refusal = q.slurm.ExtendTime(ctx, job, owed); w.refusal != nil {
+			return w.refusal
+		}
+		w.Added += owed
+	}
+	w.Covered += owed
+	return nil
+}
+
+// endWait settles a job's wait, also one that began under an earlier agent, and returns its ledger.
+func (q *Room) endWait(ctx context.Context, j *roster.Job) ledger {
+	if !hasLedger(q.node, j.JobID) && q.waitOf(j) == nil {
+		return ledger{}
+	}
+	w := q.waitOf(j)
+	if w == nil {
+		w = &wait{ledger: openLedger(j)}
+	}
+	if w.Remarked || w.length() >= time.Second {
+		if err := q.payOwed(ctx, j, w); err != nil {
+			j.Log.WithError(err).Warn("the job's wait for room counts against its time limit")
+		}
+		if w.job.Remarks(waitingRemark) {
+			_ = q.slurm.Update(ctx, w.job.DisplayID, w.job.Remark("")) // A stale remark does no harm.
+		}
+	}
+	q.Leave(j)
+	_ = os.Remove(ledgerPath(j.Dir)) // It goes with the folder anyway.
+	return w.ledger
+}

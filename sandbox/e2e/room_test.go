@@ -1,0 +1,134 @@
+package e2e
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"testing"
+
+	"cotenant/sandbox/cluster"
+)
+
+func twoNodes(o *cluster.Options) { o.Nodes = 2 }
+
+func noCoscheduler(o *cluster.Options) { o.NoCoscheduler = true }
+
+// awaitWaiting returns when the job has told its owner that it has no room.
+func (r *rig) awaitWaiting(job string) {
+	r.t.Helper()
+	r.await("job "+job+" to wait for room", func() bool { return strings.Contains(r.read(job+".out"), "The job waits") })
+}
+
+func (r *rig) awaitSentBack(job string) {
+	r.t.Helper()
+	r.await("job "+job+" to go back to the queue", func() bool { return r.field(job, "RestartCnt") != "0" && r.field(job, "State") == "PENDING" })
+}
+
+// Eight shards hold only seven instances, and Slurm would pick the same GPU again.
+func TestEightOneShardJobsRunTogether(t *testing.T) {
+	r := start(t, set("mode=mig", "mig.batch_wait=0"), slurmConf("PriorityType=priority/multifactor", "PriorityWeightPartition=1000"))
+	held := r.hold(6, "--gres=shard:1")
+	// The last task of an array has the array's id, and must go back without its sibling.
+	const script = `echo began; scontrol show job ${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID; gpuload touch=task$SLURM_ARRAY_TASK_ID wait=done`
+	array := r.submit("--gres=shard:1 --array=1-2 --no-requeue --comment=mine --time=5", script)
+	r.awaitFiles("task1", "task2")
+	tasks := strings.Fields(r.sh("squeue -h -j %s -o %%A", array))
+	r.touch("done")
+	restarts := 0
+	for _, job := range append(held, tasks...) {
+		output := r.finish(job, "COMPLETED")
+		r.want(r.profile(job), "1g.10gb")
+		if r.report(job).Restart > 0 {
+			restarts++
+			r.want(output, "Requeue=0 Restarts=1", "Comment=mine", "TimeLimit=00:05:00", "Nice=-1 ", "2 shards for the job instead of 1")
+			r.wantNot(output, "[cotenant: ")
+		}
+		if strings.Count(output, "began\n") > 1 {
+			t.Errorf("the script of job %s began twice:\n%s", job, output)
+		}
+	}
+	if restarts != 1 {
+		t.Errorf("the jobs went back to the queue %d times", restarts)
+	}
+	r.wantNothingLeft()
+}
+
+func TestNoRoom(t *testing.T) {
+	r := start(t, oneGPU, noCoscheduler, set("mode=mig", "mig.batch_wait=0", "mig.srun_wait=1s"),
+		slurmConf("PartitionName=short Nodes=ALL MaxTime=5", "KillWait=3600", "UnkillableStepTimeout=3600"))
+	held := r.hold(7, "--gres=shard:1")
+	r.refused("srun --gres=shard:1 true", "cotenant: ", "no room", "use sbatch")
+
+	cancelled := r.submit("--gres=shard:1", "echo began")
+	r.awaitWaiting(cancelled)
+	r.sh("scancel %s", cancelled)
+	r.wantNot(r.finish(cancelled, "CANCELLED"), "began")
+
+	job := r.submit("--gres=shard:1 --comment=mine -p short --time=5", "echo began; scontrol show job $SLURM_JOB_ID; gpuload busy=1ms")
+	r.awaitWaiting(job)
+	r.await("the remark", func() bool { return strings.Contains(r.field(job, "Comment"), "mine [cotenant: waiting for room") })
+	r.sh("scancel --full --signal=USR1 %s", job)
+	r.restartAgents()
+	r.sh("scontrol suspend %s", job)
+	r.touch("end" + held[0])
+	r.finish(held[0], "COMPLETED")
+	r.sh("scontrol resume %s", job)
+	output := r.finish(job, "COMPLETED")
+	r.want(output, "Restarts=0", "Comment=mine", "kernels=", "time limit was raised")
+	r.wantNot(output, "[cotenant: ", "TimeLimit=00:05:00")
+	r.touch("done")
+	r.wantNothingLeft()
+}
+
+// Slurm cannot signal a step whose tasks are not forked yet, and would drain the node over one that does not end.
+func TestAStepThatWaitsForTheAgentHearsScancel(t *testing.T) {
+	r := start(t, noCoscheduler, set("agent_wait=5m"))
+	must(t, r.KillAgents())
+	job := r.submit("--gres=shard:1", "echo began")
+	r.await("the step to wait", func() bool {
+		_, err := r.try("grep -qsF %s /proc/[0-9]*/maps", r.Path("bin", "libcotenant_step.so"))
+		return err == nil
+	})
+	r.sh("scancel %s", job)
+	r.wantNot(r.finish(job, "CANCELLED"), "began")
+}
+
+func TestNoRoomOnOneOfTwoNodes(t *testing.T) {
+	r := start(t, oneGPU, twoNodes, noCoscheduler, set("mode=mig", "mig.batch_wait=0", "mig.srun_wait=0"))
+	full, other := r.NodeNames[0], r.NodeNames[1]
+	held := r.hold(7, "--gres=shard:1 -w "+full)
+
+	moves := r.submit("--gres=shard:1", "true")
+	r.finish(moves, "COMPLETED")
+	if report := r.report(moves); report.Allocations[0].Node != other || report.Restart > 1 {
+		t.Errorf("report: %+v", report)
+	}
+
+	// What its owner does while the job is on its way stands, also where an agent picks it up.
+	putOff := r.submit("--gres=shard:1", "true")
+	r.await("the requeue", func() bool { return r.field(putOff, "RestartCnt") == "1" })
+	must(t, r.KillAgents())
+	r.awaitSentBack(putOff)
+	r.sh("scontrol update JobId=%s StartTime=now+3600 ExcNodeList=%s", putOff, full)
+	shown := "scontrol show job " + putOff + " | grep -oE '(EligibleTime|ExcNodeList)=[^ ]*'"
+	before := r.sh("%s", shown)
+	must(t, r.StartAgents(t.Context()))
+	r.await("the agent to be done with it", func() bool { return !strings.Contains(r.field(putOff, "Comment"), "cotenant") })
+	r.want(r.sh("%s", shown), before)
+	r.sh("scancel %s", putOff)
+
+	// A job whose script has begun elsewhere waits too.
+	for i, layout := range []string{"-N2 --gres=shard:1", fmt.Sprintf("--gres=shard:1 -w %s --time=5 : --gres=shard:1 -w %s --time=5", other, full)} {
+		name := "spans" + strconv.Itoa(i)
+		r.sh(`printf '#!/bin/sh\necho began; srun %s gpuload info\n' >%s`, []string{"", "--het-group=0,1"}[i], name)
+		job := r.sh("sbatch --parsable -o %%j.out %s %s", layout, name)
+		r.awaitWaiting(job)
+		r.touch("end" + held[i])
+		if output := r.finish(job, "COMPLETED"); strings.Count(output, "devices=1") != 2 || strings.Count(output, "began") != 1 {
+			t.Errorf("%s:\n%s", layout, output)
+		}
+		r.hold(1, "--gres=shard:1 -w "+full)
+	}
+	r.touch("done")
+	r.wantNothingLeft()
+}

@@ -1,0 +1,129 @@
+/*
+ * A step whose GPU has no room for it. Slurm can neither signal nor suspend a step whose tasks are not
+ * forked yet, and srun gives up on one. So the tasks are forked and wait in task_init, while a thread
+ * of slurmstepd asks the agent for them.
+ */
+#include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "plugin.h"
+
+#define TIMEOUT_MS 5000
+#define POLL_US 20000
+#define RETRY_US 200000
+/* A wait that is shorter than this is not worth a line in the job's output. */
+#define QUIET_US 1000000
+
+/* The tasks read this. slurmstepd never does, since they run as the job's user. */
+struct handover {
+	atomic_bool ready;
+	char grant[REPLY_MAX];
+};
+
+static struct {
+	struct handover *shared;
+	const char *run_dir;
+	struct call call;
+	const char *message;
+	atomic_int task;
+	atomic_bool abandoned;
+	char *_Atomic grant;
+} room;
+
+/* Only the agent can open an instance to a task that is in its cgroup already. */
+static bool let_task_in(const char *grant)
+{
+	struct call call = {.op = "task_start", .job_id = room.call.job_id, .pid = room.task};
+
+	if (!record_find(grant, RECORD_MODE) || record_find(grant, RECORD_REFUSAL))
+		return true;
+	char *answer = call_agent(room.run_dir, call, TIMEOUT_MS);
+	bool answered = answer != NULL;
+
+	free(answer);
+	return answered;
+}
+
+static size_t records_length(const char *records)
+{
+	const char *end = records;
+
+	while (*end)
+		end += strlen(end) + 1;
+	return end - records + 1;
+}
+
+/* It outlasts an agent that is down: the job has done nothing yet, so it loses nothing by waiting. */
+static void *ask_for_tasks(void *unused)
+{
+	while (!room.task && !room.abandoned)
+		usleep(POLL_US);
+	while (!room.abandoned) {
+		char *answer = call_agent(room.run_dir, room.call, TIMEOUT_MS);
+
+		if (record_find(answer, RECORD_GRANT) && let_task_in(answer)) {
+			room.grant = answer;
+			memcpy(room.shared->grant, answer, records_length(answer));
+			room.shared->ready = true;
+			break;
+		}
+		if (!record_find(answer, RECORD_WAITING))
+			usleep(RETRY_US);
+		free(answer);
+	}
+	return unused;
+}
+
+bool room_begin_wait(const char *run_dir, struct call call, const char *message)
+{
+	struct handover *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	sigset_t all, before;
+	pthread_t thread;
+	Dl_info self;
+
+	/* Slurm unloads its plugins at the step's end, when the thread may be in a call still. */
+	if (shared == MAP_FAILED || !dladdr(&room, &self) || !dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE))
+		return false;
+	room.shared = shared, room.run_dir = run_dir, room.call = call, room.message = message;
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before);
+	if (pthread_create(&thread, NULL, ask_for_tasks, NULL) == 0)
+		pthread_detach(thread);
+	else
+		room.shared = NULL;
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	return room.shared != NULL;
+}
+
+void room_task_forked(pid_t task)
+{
+	room.task = task;
+}
+
+const char *room_await_grant(bool speaks)
+{
+	/* These warn a program that is not running yet, as with sbatch --signal, and must not end it. */
+	sighandler_t first = signal(SIGUSR1, SIG_IGN), second = signal(SIGUSR2, SIG_IGN);
+	pid_t daemon = getppid();
+
+	for (long waited = 0; !room.shared->ready && getppid() == daemon; waited += POLL_US) {
+		if (speaks && waited == QUIET_US)
+			say(room.message);
+		usleep(POLL_US);
+	}
+	signal(SIGUSR1, first);
+	signal(SIGUSR2, second);
+	return room.shared->ready ? room.shared->grant : NULL;
+}
+
+const char *room_end_wait(void)
+{
+	room.abandoned = true;
+	return room.grant;
+}
