@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -104,8 +105,14 @@ func (r *rig) wantOnlyOneCardOut(cause string) {
 	r.t.Helper()
 	for _, card := range []int{plainCard, migCard, otherMIGCard} {
 		id := r.submit(noOptions, shards(card, 1))
-		if refusal := r.grant(id).Refusal; strings.Contains(refusal, cause) != (card == migCard) || card != migCard && refusal != "" {
-			r.t.Errorf("on card %d: %q", card, refusal)
+		var heard string
+		r.await("an answer", func() bool {
+			reply := r.ask(api.Request{Op: api.StepStart, JobID: id})
+			heard = reply.Waiting + cmp.Or(reply.Grant, &share.Grant{}).Refusal
+			return heard != "" || reply.Grant != nil
+		})
+		if strings.Contains(heard, cause) != (card == migCard) || card != migCard && heard != "" {
+			r.t.Errorf("on card %d: %q", card, heard)
 		}
 		r.end(id)
 	}
@@ -116,6 +123,7 @@ func TestABatchJobOnAnUnusableCardGoesBackToTheQueue(t *testing.T) {
 	journal := filepath.Join(r.cfg.RunDir, r.roster.Cards[migCard].UUID+".mig")
 	r.restart(func() { must(t, os.WriteFile(journal, []byte("{"), 0o600)) })
 	id := r.submit(noOptions, shards(migCard, 1))
+	r.run()
 	r.await("the requeue", func() bool {
 		r.ask(api.Request{Op: api.StepStart, JobID: id, Batch: true})
 		return r.slurm.count("Requeue") == 1

@@ -157,7 +157,7 @@ func whole(card int) slurm.Holding { return slurm.Holding{GRES: "gpu", Index: ca
 // allocate makes Slurm start a batch job, of which the node knows nothing yet.
 func (r *rig) allocate(gpus ...slurm.Holding) uint32 {
 	r.lastJob++
-	job := slurm.Job{State: "RUNNING", CPUs: []int{0}, AskedCPUs: 1, GPUs: gpus, Request: "gres:shard:1"}
+	job := slurm.Job{State: "RUNNING", Priority: 1, CPUs: []int{0}, AskedCPUs: 1, GPUs: gpus, Request: "gres:shard:1"}
 	job.Job = share.Job{
 		Key:       share.Key{JobID: r.lastJob, Start: time.Now().Add(-time.Minute).Truncate(time.Second)},
 		DisplayID: fmt.Sprint(r.lastJob), UID: os.Geteuid(), GID: os.Getegid(), Batch: true, Nodes: []string{"test"},

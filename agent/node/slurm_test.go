@@ -104,7 +104,15 @@ func (s *scriptedSlurm) Update(_ context.Context, _ string, changes ...string) e
 	return s.call("Update", changes...)
 }
 
-func (s *scriptedSlurm) Requeue(context.Context, slurm.Job, bool) error     { return s.call("Requeue") }
+func (s *scriptedSlurm) Requeue(_ context.Context, job slurm.Job, _ bool) error {
+	err := s.call("Requeue")
+	if err == nil {
+		job.State, job.Restart = "COMPLETING", job.Restart+1
+		s.edit(func(jobs map[uint32]slurm.Job) { jobs[job.JobID] = job })
+	}
+	return err
+}
+
 func (s *scriptedSlurm) MayResize(context.Context, slurm.Job, int) error    { return s.call("MayResize") }
 func (s *scriptedSlurm) Resize(context.Context, slurm.Job, int) error       { return s.call("Resize") }
 func (s *scriptedSlurm) Drain(context.Context, string, string) error        { return s.call("Drain") }
