@@ -82,6 +82,12 @@ SOAK_JOBS ?= 5000
 soak: all
 	COTENANT_SOAK_JOBS=$(SOAK_JOBS) $(GO) test -count=1 -v -timeout 3h -run TestSoak ./sandbox/e2e
 
+# The main end-to-end tests again, on a cluster as sites run it.
+SITE_TESTS ?= EveryWayToRunAJob|JobsWithNoShareAreUntouched|QuarterOfAGPU|TwoUsersProgressTogether|JobsOutliveTheAgent|MIGSizesOnAMixedNode|EightOneShardJobs|NoRoom|HeavyJobIsSteered|Growth$$
+.PHONY: test-site
+test-site: all
+	COTENANT_TEST_SITE=1 $(GO) test -count=1 -timeout 30m -parallel 2 -run 'Test($(SITE_TESTS))' ./sandbox/e2e
+
 # Needs root and strace.
 .PHONY: test-kills
 test-kills: all

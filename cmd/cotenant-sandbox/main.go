@@ -63,9 +63,13 @@ func addFlags(cmd *cobra.Command) *cluster.Options {
 	flags.BoolVar(&o.MPS, "mps", false, "offer --gres=mps, 100 on each GPU, instead of shards")
 	flags.IntVar(&o.MIGGPUs, "mig-gpus", o.MIGGPUs, "GPUs in MIG mode on each node; -1 is all with --set mode=mig, and none otherwise")
 	flags.IntVar(&o.CPUs, "cpus", o.CPUs, "CPUs that each node declares; may be more than the machine has")
-	flags.IntVar(&o.Sockets, "sockets", o.Sockets, "sockets that each node declares")
+	flags.IntVar(&o.Sockets, "sockets", o.Sockets, "sockets that each node declares; with several, its GPUs have Cores=")
 	flags.IntVar(&o.Threads, "threads", o.Threads, "threads for each core that each node declares")
 	flags.BoolVar(&o.Accounting, "accounting", false, "start slurmdbd on MariaDB")
+	flags.BoolVar(&o.Site, "site", false, "a cluster as sites run it: Slurm's own scheduling intervals, two sockets with SMT, "+
+		"multifactor priority, JobRequeue=0, accounting with PrivateData, one more node that is reserved, "+
+		"no agent in sight of the login shell, and --refuse-changes=users")
+	flags.StringVar(&o.RefuseChanges, "refuse-changes", "", "whose changes to jobs the site's slurm_job_modify refuses: none, users or all")
 	flags.BoolVar(&o.Stock, "stock", false, "the same cluster with no plugin, filter or agent, and hooks that do nothing")
 	flags.BoolVar(&o.NoFilter, "no-filter", false, "leave out the submit filter")
 	flags.BoolVar(&o.NoCoscheduler, "no-coscheduler", false, "leave out the co-scheduler, so that nothing is learnt or steered")

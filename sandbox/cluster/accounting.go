@@ -31,6 +31,9 @@ func (c *Cluster) configureAccounting() ([]string, error) {
 		"SlurmUser=" + account.Username, "AuthInfo=socket=" + c.MungeSocket(), "PidFile=" + c.Path("run", "slurmdbd.pid"),
 		"StorageType=accounting_storage/mysql", "StorageHost=localhost", "StorageUser=slurm",
 	}
+	if c.Site {
+		lines = append(lines, privateData)
+	}
 	if hosts, err := os.ReadFile("/etc/hosts"); err == nil && onlyLoopback(string(hosts), host) {
 		lines = append(lines, "CommunicationParameters=NoInAddrAny") // it binds to the host's name, or else to every address
 	}

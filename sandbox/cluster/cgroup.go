@@ -35,7 +35,7 @@ func usableCgroups() string {
 // cgroupTrees are those that this sandbox's slurmd and agents made: they carry its nodes' names.
 func (c *Cluster) cgroupTrees() []string {
 	var trees []string
-	for _, node := range c.NodeNames {
+	for _, node := range c.allNodes() {
 		for _, pattern := range []string{"*/slurm_" + node, "*/slurm_" + node + ".cotenant*", "system.slice/" + node + "_slurmstepd.scope"} {
 			found, _ := filepath.Glob(filepath.Join(cgroupRoot, pattern))
 			trees = append(trees, found...)

@@ -30,9 +30,10 @@ const (
 // Cluster is a sandbox's record. It is kept in its directory, for the processes that come later.
 type Cluster struct {
 	Options
-	Dir       string
-	NodeNames []string
-	Cgroups   string // "v1", "v2", or "" for none
+	Dir          string
+	NodeNames    []string
+	ReservedNode string // With Site, this one more node is reserved for another user.
+	Cgroups      string // "v1", "v2", or "" for none
 
 	Real      []RealGPU // empty if the GPUs are emulated
 	OnlyGPU   string    // the UUID of the one GPU that was chosen among several real ones
@@ -41,6 +42,7 @@ type Cluster struct {
 
 // New checks the options and makes the directory. From then on, call Stop.
 func New(options Options) (*Cluster, error) {
+	options = options.asSite()
 	// Slurm's CPU numbers are true only if the node declares the threads that the machine has.
 	if cores, err := cpu.ReadTopology("/sys"); err == nil && options.Threads == 1 && len(cores)*cores[0].Threads.Size() == options.CPUs {
 		options.Threads = cores[0].Threads.Size()
@@ -64,6 +66,9 @@ func New(options Options) (*Cluster, error) {
 	}
 	for i := range options.Nodes {
 		c.NodeNames = append(c.NodeNames, fmt.Sprintf("%s%d", tag, i+1))
+	}
+	if options.Site {
+		c.ReservedNode = fmt.Sprintf("%s%d", tag, options.Nodes+1)
 	}
 	record, err := json.Marshal(c)
 	if err = errors.Join(err, os.Chmod(dir, 0o755), os.WriteFile(c.Path(recordName), record, 0o600)); err != nil {
@@ -139,7 +144,7 @@ func open(dir string) (*Cluster, error) {
 func (c *Cluster) Start(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	steps := []func(context.Context) error{c.configure, c.startMunge, c.startAccounting, c.startSlurm}
+	steps := []func(context.Context) error{c.configure, c.startMunge, c.startAccounting, c.startSlurm, c.reserve}
 	if !c.Stock {
 		steps = append(steps, c.StartAgents, c.WriteFilterTable, c.StartCoscheduler)
 	}
@@ -166,11 +171,15 @@ func (c *Cluster) driverRoot(node string) string { return c.Path("nodes", node, 
 
 // Variables point Slurm's commands and ours at the sandbox.
 func (c *Cluster) Variables() []string {
-	return []string{
+	variables := []string{
 		"SLURM_CONF=" + c.Path("etc", "slurm.conf"),
 		"PATH=" + c.searchPath(),
 		DirVariable + "=" + c.Dir,
 	}
+	if c.Site {
+		variables = append(variables, "COTENANT_CONFIG="+c.loginSettings())
+	}
+	return variables
 }
 
 func (c *Cluster) searchPath() string { return c.Path("bin") + ":" + os.Getenv("PATH") }
@@ -206,12 +215,12 @@ func (c *Cluster) startSlurm(ctx context.Context) error {
 	if err := c.StartController(ctx); err != nil {
 		return err
 	}
-	for _, node := range c.NodeNames {
+	for _, node := range c.allNodes() {
 		if err := c.StartSlurmd(node); err != nil {
 			return err
 		}
 	}
-	for _, node := range c.NodeNames {
+	for _, node := range c.allNodes() {
 		err := c.Await(ctx, "slurmd-"+node, func() bool {
 			state, _ := c.Command(ctx, "sinfo", "--noheader", "--nodes="+node, "--format=%T").Output()
 			return strings.TrimSpace(string(state)) == "idle"
@@ -240,7 +249,7 @@ func (c *Cluster) StartController(ctx context.Context) error {
 
 // StartSlurmd starts a node's slurmd.
 func (c *Cluster) StartSlurmd(node string) error {
-	return c.Spawn("slurmd-"+node, []string{"COTENANT_NODE=" + node}, "slurmd", "-D", "-N", node)
+	return c.Spawn("slurmd-"+node, []string{"COTENANT_NODE=" + node, "COTENANT_CONFIG=" + c.NodeSettings()}, "slurmd", "-D", "-N", node)
 }
 
 // StartAgents starts the agents that are not running.
@@ -248,23 +257,23 @@ func (c *Cluster) StartAgents(ctx context.Context) error {
 	if c.Stock {
 		return errors.New("a sandbox started with --stock has no agent")
 	}
-	for _, node := range c.NodeNames {
+	for _, node := range c.allNodes() {
 		if c.PID(AgentName(node)) != 0 {
 			continue
 		}
-		var env []string
+		env := []string{"COTENANT_CONFIG=" + c.NodeSettings()}
 		if !c.RealGPUs {
 			machine, err := c.Machine(node)
 			if err != nil {
 				return err
 			}
-			env = []string{"LD_LIBRARY_PATH=" + machine.LibDir(), "PATH=" + machine.BinDir() + ":" + c.searchPath()}
+			env = append(env, "LD_LIBRARY_PATH="+machine.LibDir(), "PATH="+machine.BinDir()+":"+c.searchPath())
 		}
 		if err := c.Spawn(AgentName(node), env, c.Path("bin", "cotenantd"), "--node="+node); err != nil {
 			return err
 		}
 	}
-	for _, node := range c.NodeNames {
+	for _, node := range c.allNodes() {
 		err := c.Await(ctx, AgentName(node), func() bool {
 			_, err := api.Call(ctx, api.Socket(c.RunDir(node)), api.Request{Op: api.Status})
 			return err == nil
@@ -279,7 +288,7 @@ func (c *Cluster) StartAgents(ctx context.Context) error {
 // KillAgents sends SIGKILL to the agents, and waits until they have gone.
 func (c *Cluster) KillAgents() error {
 	var problems []error
-	for _, node := range c.NodeNames {
+	for _, node := range c.allNodes() {
 		problems = append(problems, c.Kill(AgentName(node)))
 	}
 	return errors.Join(problems...)

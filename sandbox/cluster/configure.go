@@ -45,7 +45,7 @@ var plainHost = regexp.MustCompile(`^[\w-]+$`)
 // layout is what the templates are filled in from.
 type layout struct {
 	*Cluster
-	Host, User      string
+	Host, User, UID string
 	Loopback        bool // the host's name is 127.0.0.1, so Slurm can be kept to that address
 	Systemd         bool
 	OwnSlurm        bool
@@ -62,7 +62,7 @@ type nodeLayout struct {
 	GPUs       []gpuLayout
 }
 
-type gpuLayout struct{ File, Type string }
+type gpuLayout struct{ File, Type, Cores string }
 
 // Shared is the GRES that the GPUs are divided into.
 func (l layout) Shared() string {
@@ -151,7 +151,7 @@ func (c *Cluster) writeSettings() (config.Config, error) {
 	if err != nil {
 		return config.Config{}, fmt.Errorf("--set: %w", err)
 	}
-	return parsed, os.WriteFile(c.Path("etc", "cotenant.yaml"), text, 0o644)
+	return parsed, errors.Join(os.WriteFile(c.NodeSettings(), text, 0o644), c.writeLoginSettings(settings))
 }
 
 func (c *Cluster) copyProducts() error {
@@ -197,11 +197,11 @@ func (c *Cluster) lay(driverRoot string) (layout, error) {
 	if !plainHost.MatchString(l.Host) {
 		l.Host = "localhost"
 	}
-	l.User, l.MemoryMiB = account.Username, system.Totalram*uint64(system.Unit)/share.MiB
+	l.User, l.UID, l.MemoryMiB = account.Username, account.Uid, system.Totalram*uint64(system.Unit)/share.MiB
 	if hosts, err := os.ReadFile("/etc/hosts"); err == nil {
 		l.Loopback = onlyLoopback(string(hosts), host)
 	}
-	for _, name := range c.NodeNames {
+	for _, name := range c.allNodes() {
 		gpus, err := l.layGPUs(name, driverRoot)
 		if err != nil {
 			return l, err
@@ -238,12 +238,12 @@ func (l layout) layGPUs(node, driverRoot string) ([]gpuLayout, error) {
 		return nil, err
 	}
 	var gpus []gpuLayout
-	for _, gpu := range machine.GPUs() {
+	for i, gpu := range machine.GPUs() {
 		gpuType := l.Model
 		if gpu.MIG {
 			gpuType += "-mig"
 		}
-		gpus = append(gpus, gpuLayout{File: gpu.DeviceFile, Type: gpuType})
+		gpus = append(gpus, gpuLayout{File: gpu.DeviceFile, Type: gpuType, Cores: l.coresOf(i, l.GPUs)})
 	}
 	return gpus, nil
 }

@@ -30,6 +30,10 @@ type Options struct {
 	Emulate     []string // KEY=VALUE settings of the emulator
 	SlurmConf   []string // more lines for slurm.conf
 
+	// Site makes the cluster as sites run theirs: see the flag.
+	Site          bool
+	RefuseChanges string // RefuseNone if empty, or RefuseUsers with Site
+
 	NoCoscheduler bool
 	NoCgroups     bool
 	RealGPUs      bool   // this machine's GPUs and driver, on one node
@@ -62,6 +66,10 @@ func (o Options) check() error {
 		return err
 	case o.RealGPUs && o.Nodes != 1:
 		return errors.New("--real-gpus gives one node, since two would hand out the same GPUs")
+	case o.RealGPUs && o.Site:
+		return errors.New("--site adds a node, which --real-gpus cannot")
+	case !slices.Contains([]string{"", RefuseNone, RefuseUsers, RefuseAll}, o.RefuseChanges):
+		return fmt.Errorf("--refuse-changes=%.40q is not one of none, users, all", o.RefuseChanges)
 	case !slices.Contains(emu.Models(), o.Model):
 		return fmt.Errorf("--model=%.40q is not one of %s", o.Model, strings.Join(emu.Models(), ", "))
 	case o.CPUs%(o.Sockets*o.Threads) != 0:

@@ -48,6 +48,7 @@ func startAlone(t *testing.T, changes ...func(*cluster.Options)) *rig {
 	t.Helper()
 	options := cluster.Defaults()
 	options.CPUs, options.Products = 16, filepath.Dir(emutest.Product(t, "cotenantd"))
+	options.Site = os.Getenv("COTENANT_TEST_SITE") != ""
 	for _, change := range changes {
 		change(&options)
 	}
@@ -262,6 +263,9 @@ func (r *rig) awaitEmptyQueue() {
 func (r *rig) decode(into any, args ...string) {
 	r.t.Helper()
 	cmd := r.command(r.t.Context(), "cotenant", append(args, "--json")...)
+	if r.Site { // as on the nodes, which need not wait for accounting
+		cmd.Env = append(cmd.Env, "COTENANT_CONFIG="+r.NodeSettings())
+	}
 	var complaints strings.Builder
 	cmd.Stderr = &complaints
 	output, err := cmd.Output()
