@@ -40,6 +40,7 @@ var cases = []benchCase{
 	{"launch", (*bench).launchCost},
 	{"alone", (*bench).alone},
 	{"shares", (*bench).shares},
+	{"greedy", (*bench).greedy},
 	{"latency", (*bench).latency},
 	{"meter", (*bench).metering},
 	{"cpu", (*bench).schedulerCost},

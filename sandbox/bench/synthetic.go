@@ -55,11 +55,38 @@ func (b *bench) shares() error {
 		}
 		b.target("emulated", "shares "+mix.name, strings.Join(figures, "/")+"%", "within 3 points", met)
 	}
-	uses, err := b.watch(setup{}, 10*time.Second, bursting(0.75, 8, 500*us, 0), bursting(0.25, 8, 500*us, 0))
-	if err != nil {
-		return err
+	for name, neighbour := range map[string]sim.Job{"its like": bursting(0.25, 8, 500*us, 0), "one that never does": queueing(0.25, 2*ms)} {
+		uses, err := b.watch(setup{}, 10*time.Second, bursting(0.75, 8, 500*us, 0), neighbour)
+		if err != nil {
+			return err
+		}
+		b.target("emulated", "a 75% job that syncs after 8 kernels of 500 µs, beside "+name, percent(uses[0].Busy), "at least 72%", uses[0].Busy >= 0.72)
 	}
-	b.target("emulated", "a 75% job that syncs after 8 kernels of 500 µs, beside its like", percent(uses[0].Busy), "at least 72%", uses[0].Busy >= 0.72)
+	return nil
+}
+
+// greedy compares with stock shards, under which each process gets an even part of the GPU.
+func (b *bench) greedy() error {
+	neighbour := sim.Neighbour{Share: 0.25, Nodes: 1, Processes: 8, Threads: 1, Streams: 1, Kernel: 2 * ms}
+	got := map[bool]float64{}
+	for _, bare := range []bool{true, false} {
+		err := b.with(setup{bare: bare, switchCost: dearSwitch}, []sim.Job{queueing(0.75, 2*ms)}, func(r *rig.Rig, _ []*rig.Job) error {
+			if _, err := r.StartNeighbour(neighbour, 0, rig.Collective{}); err != nil {
+				return err
+			}
+			time.Sleep(settling)
+			uses, err := r.Watch(b.scaled(10 * time.Second))
+			if err == nil {
+				got[bare] = uses[0].Busy
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	b.target("emulated", "a 75% job beside a 25% job of eight busy processes",
+		fmt.Sprintf("%s (no scheduler: %s)", percent(got[false]), percent(got[true])), "at least 71%", got[false] >= 0.71)
 	return nil
 }
 
@@ -82,21 +109,25 @@ func (b *bench) alone() error {
 func (b *bench) latency() error {
 	for _, switchCost := range switchCosts {
 		for _, processes := range []int{1, 8} {
-			times, err := b.answerTimes(switchCost, processes)
+			times, err := b.answerTimes(setup{switchCost: switchCost}, processes)
+			if err != nil {
+				return err
+			}
+			bare, err := b.answerTimes(setup{switchCost: switchCost, bare: true}, processes)
 			if err != nil {
 				return err
 			}
 			median, tail := times[len(times)/2], times[len(times)*99/100]
 			b.target("emulated", fmt.Sprintf("5 ms requests beside %d busy processes, switches of %v", processes, switchCost),
-				fmt.Sprintf("%.1f and %.1f ms", median.Seconds()*1000, tail.Seconds()*1000),
+				fmt.Sprintf("%.1f and %.1f ms (no scheduler: median %.1f)", median.Seconds()*1000, tail.Seconds()*1000, bare[len(bare)/2].Seconds()*1000),
 				"median 12 ms, 99th percentile 25 ms", median <= 12*ms && tail <= 25*ms)
 		}
 	}
 	return nil
 }
 
-func (b *bench) answerTimes(switchCost time.Duration, processes int) (times []time.Duration, err error) {
-	err = b.with(setup{switchCost: switchCost}, nil, func(r *rig.Rig, _ []*rig.Job) error {
+func (b *bench) answerTimes(s setup, processes int) (times []time.Duration, err error) {
+	err = b.with(s, nil, func(r *rig.Rig, _ []*rig.Job) error {
 		busy := sim.Neighbour{Share: 0.5, Nodes: 1, Processes: processes, Threads: 1, Streams: 1, Kernel: 2 * ms, SyncEvery: 8}
 		if _, err := r.StartNeighbour(busy, 0, rig.Collective{}); err != nil {
 			return err
