@@ -108,6 +108,7 @@ struct lane {
 	// The rest is under streams_lock.
 	uint64_t allowed_from; // launched, when it last asked
 	uint64_t excused;      // launches that no longer count as queued
+	uint64_t moved_at, moved_to, patience; // see stuck.c: when finished last changed, to what, and for how long it may not
 	struct marker {
 		CUevent event;
 		uint64_t launched; // what is done once the event is
@@ -173,8 +174,9 @@ void queue_after_fork(void);
 
 // stuck.c
 bool job_is_coupled(uint64_t now);
+bool job_may_be_coupled(void);
 bool job_is_stuck(uint64_t now);
-void stuck_note_admission(bool on_empty_lane);
+void stuck_note_admission(struct lane *lane, bool is_rescue);
 unsigned stuck_review(uint64_t now, bool progressed, bool counted, bool excused);
 void stuck_after_fork(void);
 

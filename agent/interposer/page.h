@@ -102,8 +102,9 @@ struct page {
 	// Written by the job.
 	word slots_used; // one more than the highest that was ever claimed
 	word coupled_until;
-	word admitted_at; // by job_clock, like the next
+	word admitted_freely_at; // by job_clock, like the next two
 	word peer_admitted_at;
+	word suspected_at;
 	word longest_ns;
 	word rest_until;
 	struct masks more_masks[MASK_WORDS - 1];

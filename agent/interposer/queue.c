@@ -26,6 +26,7 @@ struct tally {
 	uint64_t finished;
 	uint64_t counted; // launches that are unfinished, or allowed and still to come
 	unsigned lanes;	  // with any of those
+	CUcontext context; // of one of them
 	bool excused;
 };
 
@@ -72,6 +73,8 @@ static struct tally take_tally(void)
 		tally.finished += finished;
 		tally.counted += counted;
 		tally.lanes += counted > 0;
+		if (counted)
+			tally.context = lane->context;
 		tally.excused |= lane->excused > finished;
 	}
 	return tally;
@@ -153,6 +156,9 @@ void queue_review(uint64_t now)
 		tally = take_tally();
 	}
 	queue.tally = tally;
+	// A program that has let its queue run dry may turn to other kernels next.
+	if (!tally.counted && !gate_waiters && !terms.lone)
+		queue.ceiling = MIN(queue.ceiling, FREE_WINDOW);
 	if (!tally.counted)
 		turn_release(now);
 	else if (terms.paced && !annex->turn) // the work was queued before there were turns
@@ -168,6 +174,9 @@ static uint64_t batch_for(struct lane *lane, struct terms terms)
 static bool window_has_room(struct lane *lane, struct terms terms)
 {
 	uint64_t counted = queue.tally.counted, wanted = counted + batch_for(lane, terms);
+	// Each context with work gets a slice of the GPU, or under MPS a cap, so they take turns as processes do.
+	if (counted && lane->context != queue.tally.context && (!terms.lone || always_paced))
+		return false;
 	if (!terms.rest_ns)
 		return !counted || wanted <= window(terms);
 	// A job that rests works in rounds, with one batch for each lane. A rest must not overlap its work.
@@ -183,9 +192,10 @@ static void trim_batches(uint64_t batch)
 			POKE(lane->allowed, lane->launched + batch);
 }
 
-static enum obstacle allow(struct lane *lane, uint64_t batch)
+static enum obstacle allow(struct lane *lane, uint64_t batch, bool is_rescue)
 {
-	stuck_note_admission(lane->finished >= lane->launched);
+	stuck_note_admission(lane, is_rescue);
+	queue.tally.context = lane->context;
 	queue.round_is_open |= !queue.tally.counted;
 	queue.tally.lanes += !counted_on(lane);
 	queue.tally.counted += batch;
@@ -216,12 +226,11 @@ enum obstacle queue_admit(struct lane *lane, uint32_t gate, bool first_in_line, 
 	}
 
 	bool empty = !counted_on(lane), rescued = empty && job_is_stuck(now);
-	if (held && !rescued)
-		return HOLD;
-	if (terms.rest_ns && now < page->rest_until && !rescued)
-		return REST;
-	if (empty && (coupled || !terms.paced))
-		return allow(lane, 1);
+	bool resting = terms.rest_ns && now < page->rest_until;
+	if ((held || resting) && !rescued)
+		return held ? HOLD : REST;
+	if (empty && (coupled || !terms.paced || (rescued && job_may_be_coupled())))
+		return allow(lane, 1, held || resting);
 	if (!first_in_line)
 		return LINE;
 	if (!window_has_room(lane, terms)) {
@@ -231,7 +240,7 @@ enum obstacle queue_admit(struct lane *lane, uint32_t gate, bool first_in_line, 
 	uint64_t batch = held ? 1 : batch_for(lane, terms);
 	if (!coupled && !turn_take(part_of_turn(terms, queue.tally.counted + batch), now))
 		return queue.tally.counted ? WINDOW : TURN;
-	return allow(lane, batch);
+	return allow(lane, batch, held || resting);
 }
 
 void queue_after_fork(void) { queue = (struct queue){0}; }

@@ -188,7 +188,7 @@ static bool marked_work_is_pending(struct lane *lane)
 static bool poll_during_capture(struct lane *lane)
 {
 	int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-	bool pending = false, joined = lane->live && (!is_nameable(lane) || is_capturing(lane->stream));
+	bool pending = false, joined = lane->live && is_nameable(lane) && is_capturing(lane->stream);
 	if (!joined && REAL(cuThreadExchangeStreamCaptureMode)(&mode) == CUDA_SUCCESS) {
 		pending = marked_work_is_pending(lane);
 		REAL(cuThreadExchangeStreamCaptureMode)(&mode);

@@ -97,14 +97,15 @@ type layout struct {
 	lostNs            atomic.Uint64
 	gpuUUID           [uuidBytes]byte
 
-	slotsUsed      atomic.Uint64
-	coupledUntil   atomic.Uint64
-	admittedAt     atomic.Uint64
-	peerAdmittedAt atomic.Uint64
-	longestNs      atomic.Uint64
-	restUntil      atomic.Uint64
-	moreMasks      [Slots/64 - 1]masks
-	annexes        [Slots]annex
+	slotsUsed        atomic.Uint64
+	coupledUntil     atomic.Uint64
+	admittedFreelyAt atomic.Uint64
+	peerAdmittedAt   atomic.Uint64
+	suspectedAt      atomic.Uint64
+	longestNs        atomic.Uint64
+	restUntil        atomic.Uint64
+	moreMasks        [Slots/64 - 1]masks
+	annexes          [Slots]annex
 }
 
 // slotsInUse bounds a search of the slots. Processes of the first release do not count themselves.

@@ -128,7 +128,7 @@ func (j *job) wantUsed(bytes uint64) {
 }
 
 // order keeps renewing an order, as the scheduler would, until the test ends.
-func (j *job) order(order meter.Order) {
+func (j *job) order(order meter.Order) (end func()) {
 	give := func() {
 		if err := j.page.Command(order, meter.Waits{}); err != nil {
 			j.t.Error(err)
@@ -147,10 +147,12 @@ func (j *job) order(order meter.Order) {
 			}
 		}
 	})
-	j.t.Cleanup(func() {
+	end = sync.OnceFunc(func() {
 		close(done)
 		renewing.Wait()
 	})
+	j.t.Cleanup(end)
+	return end
 }
 
 // client drives testdata/client.c.

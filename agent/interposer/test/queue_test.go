@@ -152,6 +152,60 @@ func TestRanksThatWaitForEachOtherAreNotKeptApart(t *testing.T) {
 	}
 }
 
+func TestACoupledJobsKernelsCannotRescueEachOtherForEver(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, meter.Settings{})
+	endOrder := j.order(meter.Order{Quota: 20 * time.Millisecond})
+	ranks := []*client{j.process(), j.process()}
+	for _, c := range ranks {
+		c.ok(fmt.Sprintf("set 4 &5 %d", emu.CollectiveKernel(1, 2, 100*time.Microsecond)))
+		c.send("times 8 " + launch("0"))
+	}
+	for _, c := range ranks {
+		c.answer()
+		c.ok("cuCtxSynchronize")
+	}
+	if !j.read().Coupled {
+		t.Fatal("the ranks were not seen to be coupled")
+	}
+	before := j.finished()
+	for i, c := range ranks {
+		c.setKernel(time.Duration(30+17*i) * time.Millisecond)
+		c.send("repeat " + launch("0"))
+	}
+	eventually(t, "both are at work", func() bool { return j.finished() > before+4 })
+	endOrder()
+	j.order(meter.Order{Hold: true, Quota: 20 * time.Millisecond})
+	var pending time.Duration
+	eventually(t, "the job stands still", func() bool {
+		earlier := pending
+		time.Sleep(200 * time.Millisecond)
+		pending = j.activity().Pending
+		return pending == earlier
+	})
+}
+
+func TestTheContextsOfOneProcessTakeTurns(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, meter.Settings{ThreadCap: 0.5})
+	c := j.process()
+	c.setKernel(100 * time.Microsecond)
+	c.ok("times 50 "+launch("0"), "cuCtxSynchronize") // to open the window
+	c.setKernel(300 * time.Millisecond)
+	c.ok(launch("0"), "cuCtxCreate_v2 &6 0 0", "cuModuleLoadData &3 &63", "cuModuleGetFunction &3 $3 &63", launch("0"))
+	if j.finished() <= 50 {
+		t.Error("both contexts had work at once")
+	}
+}
+
+func TestAThreadsDefaultStreamIsMeteredBesideACapture(t *testing.T) {
+	j := newJob(t, meter.Settings{})
+	c := j.process()
+	c.setKernel(time.Hour)
+	c.ok("cuStreamCreate &7 1", "cuStreamBeginCapture_v2 $7 2", launch("2"))
+	eventually(t, "the kernel is metered", func() bool { return j.activity().Pending > 200*time.Millisecond })
+}
+
 func TestWorkOnADestroyedStreamIsMetered(t *testing.T) {
 	j := newJob(t, meter.Settings{})
 	c := j.process()
