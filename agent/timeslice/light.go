@@ -19,6 +19,9 @@ const (
 type habits struct {
 	use, speed, wanted float64
 	burstAge           float64 // how long it has wanted the GPU without a break
+
+	holdsOthers bool    // now, for its burst
+	firstFor    float64 // the part of the time for which it did
 }
 
 func (h *habits) follow(dt, own, progress float64, job Job) {
@@ -34,6 +37,20 @@ func (h *habits) follow(dt, own, progress float64, job Job) {
 	h.wanted += (wanted/dt - h.wanted) * weight
 }
 
+// The others lose all the time for which they are held, also the light job's gaps, so that is what it pays for.
+func (h *habits) chargeForGoingFirst(dt float64) {
+	cost := 0.0
+	if h.holdsOthers {
+		cost = 1
+	}
+	h.firstFor += (cost - h.firstFor) * (1 - math.Exp(-dt/useMemory))
+	h.holdsOthers = false
+}
+
+func (t *tenant) mayHoldOthers() bool {
+	return t.Wanting && !t.Hold && t.burstAge < lightBurst && t.firstFor < lightUse*t.Share
+}
+
 func (t *tenant) isLight() bool {
 	return t.launched && t.idleFor < lightRecent && t.use < lightUse*t.Share && t.wanted < lightWanting && !t.Collective
 }
@@ -45,7 +62,7 @@ func putLightJobsFirst(tenants []*tenant) {
 		switch {
 		case t.isLight():
 			light++
-			bursting = bursting || t.Wanting && !t.Hold && t.burstAge < lightBurst
+			bursting = bursting || t.mayHoldOthers()
 		case t.wanted > busyAbove:
 			busy++
 		}
@@ -55,7 +72,7 @@ func putLightJobsFirst(tenants []*tenant) {
 	}
 	for _, t := range tenants {
 		if t.isLight() {
-			t.First, t.Favoured = true, t.Favoured || bursting
+			t.First, t.Favoured, t.holdsOthers = true, t.Favoured || bursting, t.mayHoldOthers()
 		} else if !t.Collective {
 			t.Quota, t.Hold = min(t.Quota, seconds(shortQuota)), t.Hold || bursting
 		}

@@ -63,6 +63,16 @@ func TestJobsWithLongGapsStillFillEachOthers(t *testing.T) {
 	}
 }
 
+func TestLightJobsPayForTheirGapsWhenTheyGoFirst(t *testing.T) {
+	sparse := sim.Job{Share: 0.125, Steps: slices.Repeat([]sim.Step{{Host: ms, Kernel: 200 * us, Sync: true}}, 25)}
+	sparse.Steps[0].Host = 50 * ms
+	for i, result := range simulate(queueing(0.375, 5*ms), queueing(0.375, 5*ms), sparse, sparse)[:2] {
+		if got := part(result.Busy); got < 0.35 {
+			t.Errorf("busy job %d got %.3f", i, got)
+		}
+	}
+}
+
 func TestALightJobGoesBeforeSeveralBusyOnes(t *testing.T) {
 	const request, gap = 5 * ms, 45 * ms
 	results := simulate(append(slices.Repeat([]sim.Job{queueing(0.125, ms)}, 4), syncing(0.5, request, gap))...)

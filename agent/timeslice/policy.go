@@ -46,7 +46,7 @@ const loneQuota = time.Second
 const (
 	limitBurst  = 0.1 // a limit is a mean: unused time is kept for this long
 	claimSlack  = 0.2 // a job that is ahead may fall back by this much before it has a claim
-	maxDebt     = 30  // overuse beyond this is forgiven
+	maxDebt     = 300 // overuse beyond this is forgiven
 	maxPatience = 0.1
 )
 
@@ -102,6 +102,7 @@ func (f *Fair) Step(elapsed time.Duration, jobs []Job) []Verdict {
 			t.predict(dt, t.Job, f.minQuota, f.maxQuota)
 			t.keepTime(dt)
 			t.follow(dt, t.own, t.progress, t.Job)
+			t.chargeForGoingFirst(dt)
 			t.cost.add(t.own, t.Launches)
 		}
 		f.crowding.judge(dt, tenants)
