@@ -10,7 +10,7 @@ const (
 	// leastBlindTime is the seconds for which a job may be exposed, with no estimate, before it is told.
 	leastBlindTime = 4.0
 	// mostAdvance is the seconds of overrun that the scheduler has a job give back.
-	mostAdvance = 30.0
+	mostAdvance = 300.0
 )
 
 // suspect is who or what is to blame if the job falls short.
@@ -122,8 +122,22 @@ func (a *account) isShort(s stretch) bool {
 	return (a.promised-s.speed.Mean)*s.seconds > tolerance*max(s.seconds, window)
 }
 
+// unsettled is the shortfall that would stand if the job ended now, when nothing can repay it. It may be nil.
+func (a *account) unsettled() *share.Shortfall {
+	var both stretch
+	both.add(a.owed)
+	if both.add(a.open); both.seconds < window/2 || both.isBlind() || !a.isShort(both) {
+		return nil
+	}
+	return a.describe(both)
+}
+
 func (a *account) count(s stretch) *share.Shortfall {
 	a.open = stretch{}
+	return a.describe(s)
+}
+
+func (a *account) describe(s stretch) *share.Shortfall {
 	culprit := s.culprit()
 	shortfall := &share.Shortfall{Seconds: s.seconds, Promised: a.promised, Cause: culprit.cause}
 	if !s.isBlind() {

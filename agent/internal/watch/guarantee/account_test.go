@@ -70,3 +70,21 @@ func TestWhatCountsAsAShortfall(t *testing.T) {
 		}
 	}
 }
+
+func TestAShortfallThatMayYetBeRepaidStandsUntilItIs(t *testing.T) {
+	a := account{promised: 0.75}
+	for _, s := range steps(14, 0.5, scheduled) {
+		if counted := a.add(s); counted != nil {
+			t.Fatalf("counted too early: %+v", counted)
+		}
+	}
+	if got := a.unsettled(); got == nil || got.Seconds != 14 || got.Got.Mean != 0.5 || got.Cause != share.CauseNotHeld {
+		t.Errorf("unsettled: %+v", got)
+	}
+	for _, s := range steps(14, 1, scheduled) {
+		a.add(s)
+	}
+	if got := a.unsettled(); got != nil {
+		t.Errorf("after it was repaid: %+v", got)
+	}
+}

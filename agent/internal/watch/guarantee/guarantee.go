@@ -21,6 +21,9 @@ type watched struct {
 
 	last *watch.Observation // nil before the first
 	told []share.Cause
+
+	certain   *share.Shortfall // all that has been counted, also by an earlier agent
+	unsettled bool             // the job's record holds more than that
 }
 
 // Watch passes over a job without the interposer: nothing meters its progress, and it knows that it has no guarantee.
@@ -39,11 +42,22 @@ func promiseTo(j *roster.Job) float64 {
 
 func (w *watched) observe(_ context.Context, o *watch.Observation) {
 	if w.last == nil {
+		w.job.Update(func(run *share.Run) { w.certain = run.Usage.Shortfall })
 		w.record(duringOutage(o, w.account.promised))
 	} else if step, worked := measure(w.last, o, w.account.promised); worked {
 		w.record(w.account.add(step))
+		w.showUnsettled()
 	}
 	w.last = o
+}
+
+// showUnsettled keeps the job's record true for an end at any moment.
+func (w *watched) showUnsettled() {
+	unsettled := w.account.unsettled()
+	if unsettled != nil || w.unsettled {
+		w.job.Update(func(run *share.Run) { run.Usage.Shortfall = w.certain.Merge(unsettled) })
+	}
+	w.unsettled = unsettled != nil
 }
 
 func (w *watched) record(shortfall *share.Shortfall) {
@@ -52,12 +66,11 @@ func (w *watched) record(shortfall *share.Shortfall) {
 	}
 	card := w.job.Card()
 	card.TimeShort.Add(int64(shortfall.Seconds * float64(time.Second)))
-	w.job.Update(func(run *share.Run) {
-		if run.Usage.Shortfall == nil {
-			card.Shortfalls.Add(1)
-		}
-		run.Usage.Shortfall = run.Usage.Shortfall.Merge(shortfall)
-	})
+	if w.certain == nil {
+		card.Shortfalls.Add(1)
+	}
+	w.certain = w.certain.Merge(shortfall)
+	w.job.Update(func(run *share.Run) { run.Usage.Shortfall = w.certain })
 	// A long job has many neighbours, and its record has room for few notes.
 	if !slices.Contains(w.told, shortfall.Cause) {
 		w.told = append(w.told, shortfall.Cause)
