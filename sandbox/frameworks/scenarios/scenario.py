@@ -9,7 +9,8 @@ MIB = 1 << 20
 
 
 def say(**findings: object) -> None:
-    print(json.dumps({"pid": os.getpid(), **findings}), flush=True)
+    # One write, so that the lines of several processes stay whole.
+    print(json.dumps({"pid": os.getpid(), **findings}) + "\n", end="", flush=True)
 
 
 def require(condition: object, complaint: str) -> None:
