@@ -91,7 +91,7 @@ const (
 	schemes
 )
 
-func policyOf(scheme int, switchCost time.Duration) timeslice.Policy {
+func policyOf(scheme int) timeslice.Policy {
 	switch scheme {
 	case fair:
 		return timeslice.NewFair(timeslice.Options{SwitchCost: config.Defaults().Timeslice.SwitchCost})
@@ -152,7 +152,7 @@ func (b *bench) compareSchemes(label string, timelines []timeline, run runPair, 
 		for _, second := range timelines[i+1:] {
 			var speeds [schemes][2]float64
 			for scheme := range last {
-				pair, err := run(policyOf(scheme, switchCost), switchCost, first, second)
+				pair, err := run(policyOf(scheme), switchCost, first, second)
 				if err != nil {
 					return err
 				}

@@ -206,21 +206,20 @@ func TestAnAllocationThatTheDriverHasYetToShowHidesNoExcess(t *testing.T) {
 	j.wantUsed(gib + 200*mib)
 }
 
-func (j *job) crowd(count, mibEach int) (succeeded int, c *client) {
+func (j *job) crowd(count, mibEach int) (succeeded int) {
 	j.t.Helper()
 	command := j.command(build(j.t, "crowd", "-L"+emutest.Product(j.t, "emu"), "-lcuda"))
 	command.Args = append(command.Args, strconv.Itoa(count), strconv.Itoa(mibEach))
-	c = start(j.t, command)
-	succeeded, _ = strconv.Atoi(c.answer())
-	return succeeded, c
+	succeeded, _ = strconv.Atoi(start(j.t, command).answer())
+	return succeeded
 }
 
 func TestACrowdOfProcessesStaysCapped(t *testing.T) {
 	j := newJobOn(t, emu.Settings{ContextBytes: 2 * mib}, meter.Settings{MemoryLimit: 598 * mib, ContextBytes: 2 * mib})
-	if idle, _ := j.crowd(100, 0); idle != 100 || j.read().Processes != 0 {
+	if idle := j.crowd(100, 0); idle != 100 || j.read().Processes != 0 {
 		t.Errorf("%d workers started, and %d took a slot", idle, j.read().Processes)
 	}
-	if busy, _ := j.crowd(160, 2); busy != 150 {
+	if busy := j.crowd(160, 2); busy != 150 {
 		t.Errorf("%d processes got their 4 MiB", busy)
 	}
 	j.wantUsed(598 * mib)
