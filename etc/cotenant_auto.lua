@@ -130,6 +130,7 @@ local function can_steer(job)
 	return not blank(job.script) and one_node and alone and (job.immediate or 0) == 0 and (job.begin_time or 0) == 0
 		and job.priority ~= 0 and job.shared ~= 0 and not (job.tres_per_node or ""):find(",")
 		and blank(job.req_nodes) and blank(job.features) and blank(job.reservation) and blank(job.dependency)
+		and blank(job.prefer) and blank(job.extra) and blank(job.mcs_label) and (job.pn_min_tmp_disk or 0) % slurm.NO_VAL == 0
 end
 
 -- The delay is a start time, so it ends by itself. It is set only while the heartbeat is fresh.

@@ -3,11 +3,13 @@
 #
 #   bench.sh packing   the same workload on stock Slurm, at its first submission, and at its second
 #   bench.sh queue     one pass over 10,000 pending jobs
+#   bench.sh arrays    one read of a queue with 300,000 pending tasks that want no GPU
 set -euo pipefail
 
 self=$(realpath "$0")
 sandbox=$(dirname "$self")/../../bin/cotenant-sandbox
-shape=(--nodes 3 --gpus 1 --cpus 8)
+read -ra flags <<<"${SANDBOX_FLAGS-}"
+shape=(--nodes 3 --gpus 1 --cpus 8 "${flags[@]}")
 
 # Every order of three heavy and three light jobs would take too long. These are all those with a
 # heavy job first and a light one last, so none is picked for its result.
@@ -42,8 +44,9 @@ inside() {
 	write_jobs
 	srun --quiet --nodes=3 true # a new slurmctld starts no batch job for its first seconds
 	sbatch --quiet --wait --output=/dev/null --wrap=true
-	for _ in $(seq "$3"); do
+	for round in $(seq "$3"); do
 		submit "$1" "$2"
+		((round == $3)) || until (($(grep -shc '^name/[0-9]*/[HL]\s.*use=' "$COTENANT_SANDBOX/pack/users/$UID") + 0 == 2)); do sleep 1; done
 		sleep 1
 	done
 }
@@ -70,14 +73,27 @@ fill_queue() {
 	cotenantd coschedule --dry-run | tail -n 1
 }
 
+# The peak is that of the largest process: the co-scheduler, squeue or scontrol.
+fill_arrays() {
+	for _ in 1 2 3; do
+		sbatch --quiet --hold --array=1-100000 --output=/dev/null --wrap=true
+	done
+	sbatch --quiet --hold --gres=shard:1 --output=/dev/null --wrap=true
+	python3 -c 'import os, resource, subprocess
+print(subprocess.check_output(["cotenantd", "coschedule", "--dry-run"], text=True).splitlines()[-1])
+print(f"Peak memory: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024:.0f} MiB (load average {os.getloadavg()[0]:.1f})")'
+}
+
 case ${1-} in
+arrays) "$sandbox" run "${shape[@]}" --slurm-conf MaxArraySize=100001 --slurm-conf MaxJobCount=400000 -- "$self" fill-arrays ;;
+fill-arrays) fill_arrays ;;
 packing) packing ;;
-queue) "$sandbox" run --nodes 4 --gpus 8 --cpus 64 --slurm-conf MaxJobCount=20000 -- "$self" fill-queue ;;
+queue) "$sandbox" run --nodes 4 --gpus 8 --cpus 64 --slurm-conf MaxJobCount=20000 "${flags[@]}" -- "$self" fill-queue ;;
 order) one_order "$2" ;;
 inside) inside "${@:2}" ;;
 fill-queue) fill_queue ;;
 *)
-	echo "usage: $0 packing|queue" >&2
+	echo "usage: $0 packing|queue|arrays" >&2
 	exit 2
 	;;
 esac

@@ -20,6 +20,8 @@ type snapshot struct {
 	countMemory bool // Slurm allocates host memory
 	nodes       []slurm.Node
 	jobs        []slurm.Queued
+	usualSizes  []wholeSize
+	avoided     map[string]time.Time // until when each node gets no steered job
 }
 
 // board is the cluster during one pass. Jobs are booked on it as they are steered. It does no I/O.
@@ -30,6 +32,10 @@ type board struct {
 	cluster *place.Cluster
 	free    []place.Node // shared with cluster
 	index   map[string]int
+	barred  []bool // by node: it may have room, but jobs are not steered there
+
+	kept      []reserve
+	idleNodes int
 }
 
 func identity(job slurm.Queued) profile.Identity {
@@ -55,6 +61,10 @@ func newBoard(p policy, catalog *Catalog, s snapshot) *board {
 		}
 	}
 	b.cluster = place.NewCluster(b.free, s.rule, p.model, demand)
+	b.kept = b.reserves()
+	for i := range b.free {
+		b.count(&b.free[i], 1)
+	}
 	return b
 }
 
@@ -67,7 +77,7 @@ func shapeOf(job slurm.Queued) place.Shape {
 func (b *board) addNode(node slurm.Node, running []*slurm.Queued) {
 	free := place.Node{Name: node.Name, MilliCPUs: math.MaxInt32, Partitions: node.Partitions}
 	for _, offer := range node.Offer.GPUs {
-		gpu := place.GPU{Type: offer.Type, Shards: max(offer.Shards, 1), Free: offer.Shards, Site: b.siteOf(offer)}
+		gpu := place.GPU{Type: offer.Type, Shards: max(offer.Shards, 1), Free: offer.Shards, Site: b.siteOf(offer), Socket: socketOf(node, offer)}
 		if len(offer.MIGSizes) > 0 {
 			gpu.Mode = share.MIG
 		}
@@ -80,6 +90,7 @@ func (b *board) addNode(node slurm.Node, running []*slurm.Queued) {
 			unplaced = append(unplaced, c)
 		}
 	}
+	free.Sockets = freeSockets(node, running)
 	for _, c := range unplaced {
 		if gpu, ok := b.rule.Pick(&free, c.Shape); ok {
 			free.Take(c, gpu)
@@ -90,7 +101,7 @@ func (b *board) addNode(node slurm.Node, running []*slurm.Queued) {
 	}
 	free.MilliCPUs, free.Memory = 1000*node.FreeCPUs, uint64(max(node.FreeMemoryMiB, 0))*share.MiB
 	b.index[node.Name] = len(b.free)
-	b.free = append(b.free, free)
+	b.free, b.barred = append(b.free, free), append(b.barred, node.SetAside || b.avoided[node.Name].After(b.now))
 }
 
 // siteOf takes the mode from the node, since the admin may have set one for that GPU alone.
@@ -164,6 +175,11 @@ func (b *board) allowedBy(ownExclusions string) func(node int) bool {
 	}
 }
 
+// targets narrows the nodes that a job may use to those to which it may be steered.
+func (b *board) targets(allowed func(node int) bool) func(node int) bool {
+	return func(node int) bool { return !b.barred[node] && allowed(node) }
+}
+
 // openTo lists the nodes on which Slurm could start the job now. Full nodes are never excluded, so
 // that a steered job can take any room that comes free.
 func (b *board) openTo(job place.Job, allowed func(node int) bool) (names []string) {
@@ -183,6 +199,8 @@ func (b *board) book(job place.Job, name string) {
 		return
 	}
 	if gpu, fits := b.rule.Pick(&b.free[index], job.Shape); fits && gpu != place.NoGPU && job.Memory <= b.free[index].Memory {
+		b.count(&b.free[index], -1)
 		b.cluster.Take(job, place.Choice{Node: index, GPU: gpu})
+		b.count(&b.free[index], 1)
 	}
 }

@@ -42,10 +42,11 @@ type Scheduler struct {
 	Config config.Config
 	Slurm  slurm.Client
 	Log    logrus.FieldLogger
-	// Guard makes sure that another process will call Lift if this one dies. It is called before each steering.
+	// Guard makes sure that another process will call Lift if this one dies. It is called before any job is held or steered.
 	Guard func() error
 
 	catalog    Catalog
+	whole      wholeJobs
 	unrefined  speed.Model                 // the site's own, or the one that ships
 	model      atomic.Pointer[speed.Model] // the same model, refined from ended runs
 	conditions atomic.Pointer[conditions]
@@ -57,6 +58,11 @@ type Scheduler struct {
 	selectParameters *string
 	lastHeartbeat    time.Time
 	nodes            int // how many nodes can take share jobs
+	anyNode          string
+	avoided          map[string]time.Time // until when each node gets no steered job
+	refused          time.Time            // when Slurm last refused to change a job
+	nudged           time.Time            // when it was last made to schedule
+	whyNot           string               // why no job is held, as last logged
 }
 
 // New prepares a co-scheduler. It touches nothing yet.
@@ -64,7 +70,7 @@ func New(cfg config.Config, log logrus.FieldLogger, guard func() error) (*Schedu
 	model, err := cfg.Pack.Model()
 	s := &Scheduler{
 		Config: cfg, Slurm: slurm.Client{BinDir: cfg.SlurmBinDir}, Log: log, Guard: guard,
-		unrefined: model, calls: budget{perSecond: float64(cfg.Pack.MaxCalls)},
+		unrefined: model, calls: budget{perSecond: float64(cfg.Pack.MaxCalls)}, avoided: map[string]time.Time{},
 	}
 	s.model.Store(&model)
 	s.conditions.Store(&conditions{})
@@ -252,8 +258,31 @@ func (s *Scheduler) pass(ctx context.Context) (due time.Time, rest time.Duration
 	if left.again {
 		left.wakeBy(began)
 	}
-	// A hold only costs time where there is one node, or the queue takes longer to read than it lasts.
-	return left.lapses, rest, pack.Steer && !s.Config.ObserveOnly && s.nodes > 1 && rest < pack.Hold/2
+	return left.lapses, rest, s.mayHold(rest)
+}
+
+// mayHold tells whether holding a job could do it any good, and logs when that changes.
+func (s *Scheduler) mayHold(reading time.Duration) bool {
+	pack, why := s.Config.Pack, ""
+	switch {
+	case !pack.Steer || s.Config.ObserveOnly:
+		return false
+	case s.nodes < 2:
+		why = "fewer than two nodes can take share jobs"
+	case reading >= pack.Hold/2:
+		why = "reading the queue takes over half of pack.hold"
+	case time.Since(s.refused) < refusedFor:
+		why = fmt.Sprintf("Slurm refused to change one, and is asked again in %v. Let SlurmUser pass slurm_job_modify, or set pack.steer: false", refusedFor)
+	case !s.guardIsRunning():
+		return false
+	}
+	if why != s.whyNot && why != "" {
+		s.Log.Warn("jobs are not steered: ", why)
+	} else if why != s.whyNot {
+		s.Log.Info("jobs are steered again")
+	}
+	s.whyNot = why
+	return why == ""
 }
 
 // updateHeartbeat tells the filter whether to hold jobs for us.

@@ -22,7 +22,9 @@ const (
 	lateSummaries = 15 * time.Minute
 	// noAccountingPause is how often a cluster without slurmdbd is asked again.
 	noAccountingPause = 10 * time.Minute
-	agentTimeout      = 10 * time.Second
+	// sacctWindow keeps each of slurmdbd's answers small, since they hold the jobs with no GPU too.
+	sacctWindow  = 24 * time.Hour
+	agentTimeout = 10 * time.Second
 	// refinePause is how often the speed model is fitted again.
 	refinePause = 10 * time.Minute
 )
@@ -35,6 +37,7 @@ type learner struct {
 	agents                map[string]agentSeen // by run_dir
 	ledger                refine.Ledger
 	nextRefine            time.Time
+	failures              int // of sacct, in a row
 }
 
 type agentSeen struct{ changed, asked time.Time }
@@ -45,6 +48,7 @@ func (s *Scheduler) newLearner() *learner {
 
 func (l *learner) add(run share.Run) {
 	l.catalog.Add(run)
+	l.whole.addRun(run)
 	if l.Config.Pack.Refine {
 		l.ledger.Add(run)
 	}
@@ -70,11 +74,13 @@ func (l *learner) catchUp(ctx context.Context) map[int]bool {
 	l.nextSacct = time.Now().Add(l.Config.Pack.Refresh)
 	switch {
 	case err == nil:
-		l.sacctSince, l.caughtUp = now.Add(-lateSummaries), true
+		l.sacctSince, l.caughtUp, l.failures = now.Add(-lateSummaries), true, 0
 	case errors.Is(err, slurm.ErrNoAccounting):
 		l.nextSacct, l.caughtUp = now.Add(noAccountingPause), true
 		l.Log.WithError(err).Info("learning only from the agents on this host")
 	case ctx.Err() == nil:
+		l.nextSacct = time.Now().Add(min(l.Config.Pack.Refresh<<l.failures, time.Hour))
+		l.failures = min(l.failures+1, 12)
 		l.Log.WithError(err).Warn("cannot learn from accounting now")
 	}
 	return users
@@ -127,7 +133,7 @@ func (l *learner) fromAgent(ctx context.Context, dir string, add func(share.Run)
 func (l *learner) fromSacct(ctx context.Context, add func(share.Run)) error {
 	uids, unreadable := map[string]int{}, 0
 	dump := slurm.Dump{CommentField: l.Config.Accounting.Field, BadRow: func(int, error) { unreadable++ }}
-	err := l.Slurm.Sacct(ctx, slurm.SacctQuery{Since: l.sacctSince}, dump, func(record slurm.Record) error {
+	err := l.Slurm.Sacct(ctx, slurm.SacctQuery{Since: l.sacctSince, Window: sacctWindow}, dump, func(record slurm.Record) error {
 		runs, err := summary.Decode(strings.Clone(record.Comment))
 		if err != nil {
 			unreadable++

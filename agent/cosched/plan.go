@@ -12,6 +12,7 @@ import (
 type decision struct {
 	job          slurm.Queued
 	node, reason string
+	gpu          int    // the one that Slurm would pick there
 	own          string // its owner's exclusions
 	// open lists where Slurm could start it. It is good only until the next decision.
 	open func() []string
@@ -38,13 +39,17 @@ func plan(p policy, catalog *Catalog, s snapshot, jobs []slurm.Queued, exclusion
 		job, own := b.describe(*queued), exclusions[queued.DisplayID]
 		allowed := b.allowedBy(own)
 		d := decision{job: *queued, own: own, open: func() []string { return b.openTo(job, allowed) }}
-		among, why := allowed, ""
-		if i < len(pins) && pins[i] != place.NoNode {
+		target := b.targets(allowed)
+		among, why := func(node int) bool { return target(node) && b.spares(job, node) }, ""
+		if i < len(pins) && pins[i] != place.NoNode && among(pins[i]) {
 			among, why = func(node int) bool { return node == pins[i] }, fmt.Sprintf("; chosen for the %d jobs that came together", len(pins))
 		}
 		ranked := b.cluster.Rank(job, 2, among)
+		if len(ranked) == 0 {
+			ranked, why = b.cluster.Rank(job, 2, target), ""
+		}
 		if len(ranked) > 0 {
-			d.node, d.reason = ranked[0].Name, reasonFor(job, ranked)+why
+			d.node, d.gpu, d.reason = ranked[0].Name, ranked[0].GPU, reasonFor(job, ranked)+why
 		}
 		if !visit(d) {
 			return
@@ -58,7 +63,7 @@ func plan(p policy, catalog *Catalog, s snapshot, jobs []slurm.Queued, exclusion
 func (b *board) placeTogether(group []*slurm.Queued, exclusions map[string]string) []int {
 	jobs, allowed := make([]place.Job, len(group)), make([]func(int) bool, len(group))
 	for i, queued := range group {
-		jobs[i], allowed[i] = b.describe(*queued), b.allowedBy(exclusions[queued.DisplayID])
+		jobs[i], allowed[i] = b.describe(*queued), b.targets(b.allowedBy(exclusions[queued.DisplayID]))
 	}
 	return b.cluster.Together(jobs, func(job, node int) bool { return allowed[job](node) })
 }

@@ -2,4 +2,10 @@
 bench-cosched: all
 	$(GO) test -run '^$$' -bench Pass -benchtime 2x ./agent/cosched
 	agent/cosched/bench.sh queue
+	agent/cosched/bench.sh arrays
 	agent/cosched/bench.sh packing
+
+# The prediction of Slurm's choice of GPU, against the real one on many random states.
+.PHONY: test-picks
+test-picks: all
+	COTENANT_PICKS=300 $(GO) test -count=1 -v -timeout 30m -run TestSlurmsChoiceOfGPU ./sandbox/e2e

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -38,6 +39,15 @@ func (b *budget) spend() bool {
 // readCalls is the most that a pass needs before it can change a job.
 const readCalls = 3
 
+const (
+	// lookInterval is how soon a steered job that Slurm could not start is noticed.
+	lookInterval = 500 * time.Millisecond
+	// avoidFor is how long a node gets no steered job after one could not start there.
+	avoidFor = 5 * time.Minute
+	// refusedFor is how long no job is held after Slurm has refused to change one.
+	refusedFor = 10 * time.Minute
+)
+
 // read leaves out the nodes, which are the larger answer, unless they are wanted or a job is held.
 func (s *Scheduler) read(ctx context.Context, wantNodes bool) (now snapshot, err error) {
 	if s.selectParameters == nil {
@@ -57,10 +67,19 @@ func (s *Scheduler) read(ctx context.Context, wantNodes bool) (now snapshot, err
 		s.selectParameters = nil // slurmctld may come back with others
 		return now, err
 	}
-	now.now = time.Now()
+	now.now, now.avoided = time.Now(), s.avoided
+	for _, job := range now.jobs {
+		if job.GPUs > 0 {
+			s.whole.add(wholeSize{job.GPUs, job.GPUType}, now.now)
+		}
+	}
+	now.usualSizes = s.whole.usual(now.now)
 	if wantNodes || slices.ContainsFunc(now.jobs, func(job slurm.Queued) bool { return heldForSteering(job, now.now) }) {
 		s.calls.spend()
 		now.nodes, err = s.Slurm.Nodes(ctx)
+	}
+	if len(now.nodes) > 0 {
+		s.anyNode = now.nodes[0].Name
 	}
 	return now, err
 }
@@ -88,17 +107,22 @@ func (s *Scheduler) steer(ctx context.Context, now snapshot) (o outcome, err err
 		case !job.Pending():
 		case steering == nil && heldForSteering(job, now.now):
 			waiting = append(waiting, job)
-		case steering != nil && (!steering.Until.After(now.now) || job.Reason == "BadConstraints"):
+		case steering == nil:
+		case !steering.Until.After(now.now) || wasPassedOver(job):
 			lapsed = append(lapsed, job)
-		case steering != nil:
-			o.wakeBy(steering.Until)
+		default:
+			o.wakeBy(time.Now().Add(lookInterval))
 		}
+	}
+	s.endHolds(ctx, now)
+	for _, job := range waiting {
+		o.wakeBy(job.Marks.HeldUntil)
 	}
 	if len(waiting)+len(lapsed) == 0 {
 		return o, nil
 	}
 	s.calls.spend()
-	exclusions, err := s.Slurm.Exclusions(ctx)
+	exclusions, err := s.Slurm.ExclusionsOf(ctx, slices.Concat(waiting, lapsed))
 	if err != nil {
 		return o, err
 	}
@@ -110,6 +134,9 @@ func (s *Scheduler) steer(ctx context.Context, now snapshot) (o outcome, err err
 			o.again = true
 			return o, nil
 		}
+		if job.Reason == "Resources" || job.Reason == "BadConstraints" || strings.Contains(job.Reason, "Node") {
+			s.avoided[job.Marks.Steering.Node] = now.now.Add(avoidFor)
+		}
 		if err := s.lift(ctx, job); err != nil {
 			o.wakeBy(time.Now().Add(s.Config.Pack.SteerFor))
 		}
@@ -118,6 +145,43 @@ func (s *Scheduler) steer(ctx context.Context, now snapshot) (o outcome, err err
 		plan(s.policy(), &s.catalog, now, waiting, exclusions, func(d decision) bool { return s.apply(ctx, d, &o) })
 	}
 	return o, nil
+}
+
+// wasPassedOver tells whether Slurm has looked at a job since it was let go, and did not start it.
+func wasPassedOver(job slurm.Queued) bool { return job.Reason != "None" && job.Reason != "BeginTime" }
+
+// endHolds has Slurm schedule if a hold has passed with nobody letting the job go. By itself, Slurm
+// would not look at the job again for up to a minute.
+func (s *Scheduler) endHolds(ctx context.Context, now snapshot) {
+	overdue := func(job slurm.Queued) bool {
+		until := job.Marks.HeldUntil
+		return job.Pending() && job.Reason == "BeginTime" && job.Eligible.Equal(until) && until.After(s.nudged) && !until.After(now.now)
+	}
+	if s.anyNode == "" || !slices.ContainsFunc(now.jobs, overdue) {
+		return
+	}
+	s.nudged = now.now
+	if err := s.Slurm.Nudge(ctx, s.anyNode); err != nil && ctx.Err() == nil {
+		s.Log.WithError(err).Warn("jobs whose hold has passed wait for Slurm's next pass")
+	}
+}
+
+// EndHolds is for the guard of a co-scheduler that has died. It stops the filter from holding more
+// jobs, and has Slurm schedule when the last hold has passed.
+func (s *Scheduler) EndHolds(ctx context.Context) {
+	_ = os.Remove(s.path(heartbeatFile)) // It lapses anyway, and a new co-scheduler writes it again.
+	if !sleep(ctx, s.Config.Pack.Hold) {
+		return
+	}
+	if now, err := s.read(ctx, true); err == nil {
+		s.endHolds(ctx, now)
+	}
+}
+
+// hasMovedOn tells whether a change failed only because the job has started or ended.
+func hasMovedOn(err error) bool {
+	return slices.ContainsFunc([]string{"no longer pending", "already finished", "already completing", "Invalid job id"},
+		func(sign string) bool { return strings.Contains(err.Error(), sign) })
 }
 
 // apply tells whether the pass can go on. A job that it leaves alone starts when its hold ends.
@@ -137,15 +201,20 @@ func (s *Scheduler) apply(ctx context.Context, d decision, o *outcome) bool {
 	if steerable(d.job) && slices.Contains(open, d.node) && s.guardIsRunning() {
 		steering := slurm.Steering{Node: d.node, Until: time.Now().Add(s.Config.Pack.SteerFor), Own: d.own, Reason: d.reason}
 		err = s.Slurm.Steer(ctx, d.job, steering, slices.DeleteFunc(open, func(name string) bool { return name == d.node }))
-		o.wakeBy(steering.Until)
+		o.wakeBy(time.Now().Add(lookInterval))
 		log = log.WithFields(logrus.Fields{"node": d.node, "reason": d.reason})
 	} else {
 		err = s.Slurm.Release(ctx, d.job)
 	}
-	if err != nil {
-		log.WithError(err).Warn("not steered")
-	} else {
+	switch {
+	case err == nil:
 		log.Info("let go")
+	case hasMovedOn(err) || slurm.IsAway(err):
+		log.WithError(err).Warn("not steered")
+	default:
+		log.WithError(err).Warn("not steered")
+		s.refused = time.Now()
+		return false
 	}
 	return ctx.Err() == nil
 }
@@ -180,7 +249,7 @@ func (s *Scheduler) Lift(ctx context.Context, by time.Time) (lifted int, err err
 	if len(jobs) == 0 {
 		return 0, err
 	}
-	exclusions, err := s.Slurm.Exclusions(ctx)
+	exclusions, err := s.Slurm.ExclusionsOf(ctx, jobs)
 	for _, job := range jobs {
 		if !job.Marks.Steering.InForce(exclusions[job.DisplayID]) {
 			continue
@@ -204,7 +273,8 @@ func (s *Scheduler) DryRun(ctx context.Context, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	exclusions, err := s.Slurm.Exclusions(ctx)
+	jobs := slices.DeleteFunc(slices.Clone(now.jobs), func(job slurm.Queued) bool { return !steerable(job) || job.Marks.Steering != nil })
+	exclusions, err := s.Slurm.ExclusionsOf(ctx, jobs)
 	if err != nil {
 		return err
 	}
@@ -212,14 +282,13 @@ func (s *Scheduler) DryRun(ctx context.Context, out io.Writer) error {
 	s.tellLearner(now)
 	learner.catchUp(ctx)
 	learner.refine()
-	began = time.Now()
-	jobs := slices.DeleteFunc(slices.Clone(now.jobs), func(job slurm.Queued) bool { return !steerable(job) || job.Marks.Steering != nil })
+	began, now.usualSizes = time.Now(), s.whole.usual(now.now)
 	var text strings.Builder
 	placed := 0
 	plan(s.policy(), &s.catalog, now, jobs, exclusions, func(d decision) bool {
 		if d.node != "" {
 			placed++
-			fmt.Fprintf(&text, "job %s would go to %s: %s\n", d.job.DisplayID, d.node, d.reason)
+			fmt.Fprintf(&text, "job %s would go to %s: %s; Slurm would pick GPU %d\n", d.job.DisplayID, d.node, d.reason, d.gpu)
 		}
 		return true
 	})

@@ -9,7 +9,8 @@ import (
 // Want is what a job has and should get.
 type Want struct {
 	Allocated    []int // by Slurm, in its own numbering
-	SlurmThreads int   // how many of Slurm's CPUs make a core
+	SlurmThreads int   // how many of those numbers make a core
+	CoresAreCPUs bool  // The site counts a core as one CPU, however many threads it has.
 	Cores        int   // the job's proportional part
 	AskedCPUs    int   // what its request needs; a user who asked for more cores keeps them
 	Near         cpuset.CPUSet
@@ -44,7 +45,11 @@ func (t Topology) Choose(want Want) Binding {
 			break
 		}
 		binding.CPUs = binding.CPUs.Union(physical(core).Threads)
-		binding.Count += held[core]
+		if want.CoresAreCPUs {
+			binding.Count++
+		} else {
+			binding.Count += held[core]
+		}
 	}
 	binding.Far = len(cores) > 0 && t.distance(physical(cores[0]), want.Near) == 2
 	return binding

@@ -145,6 +145,12 @@ var faults = []struct {
 	{"files", Fail, "cannot enter", func(p *patient) { p.must(os.Chmod(p.dir, 0o700)) }},
 	{"settings", Fail, "broken", func(p *patient) { p.ConfigErr = errBroken }},
 	{"slurm.conf", Fail, "slurm.conf:2", editing("slurm.conf", "GresTypes=", "GresTypes ")},
+	{"settings-path", Fail, "which differs", func(p *patient) {
+		p.must(os.WriteFile(p.Conf.Beside("cotenant.yaml"), []byte("on_agent_down: run\n"), 0o644))
+		p.AgentSettings = p.path("none.yaml")
+	}},
+	{"privacy", Warn, "list transactions", editing("slurm.conf", "\n", "\nPrivateData=usage,jobs\n")},
+	{"privacy", Warn, "delivery: none", func(p *patient) { p.AccountingHidesJobs = true }},
 	{"slurmctld", Fail, "scontrol ping", func(p *patient) { p.ControllerErr = errBroken }},
 	{"slurmctld", Fail, "lua in JobSubmitPlugins", func(p *patient) { p.Settings["JobSubmitPlugins"] = "(null)" }},
 	{"slurmctld", Fail, "32 shards, but slurmctld has 16", editing("slurm.conf", "shard:16", "shard:32")},

@@ -25,18 +25,21 @@ type Facts struct {
 	ConfErr    error
 	Host, Node string
 
-	Config     config.Config
-	ConfigErr  error
-	Version    slurm.Version
-	VersionErr error
+	Config        config.Config
+	ConfigErr     error
+	AgentSettings string // the file that the agent's unit reads; empty on a host without it
+	Version       slurm.Version
+	VersionErr    error
 
 	Settings      map[string]string // slurmctld's
 	Nodes         []slurm.Node
 	ControllerErr error
 	Limits        []slurm.Limit
 	LimitsErr     error
-	Rules         filter.Rules
-	RulesErr      error
+	// AccountingHidesJobs says that slurmdbd.conf makes jobs private, or may.
+	AccountingHidesJobs bool
+	Rules               filter.Rules
+	RulesErr            error
 
 	Inventory    setup.Inventory
 	InventoryErr error
@@ -56,6 +59,7 @@ func (f *Facts) Gather(ctx context.Context) {
 		return
 	}
 	f.Host, _ = os.Hostname()
+	f.AgentSettings = agentSettings()
 	f.Node = cmp.Or(f.Node, f.Conf.NodeOn(f.Host))
 	client := slurm.Client{BinDir: f.Config.SlurmBinDir}
 
@@ -70,6 +74,7 @@ func (f *Facts) Gather(ctx context.Context) {
 	})
 	if f.Conf.UsesSlurmdbd() {
 		asking.Go(func() { f.Limits, f.LimitsErr = client.Limits(ctx) })
+		asking.Go(func() { f.AccountingHidesJobs, _ = client.AccountingHidesJobs(ctx) })
 	}
 	if f.onGPUNode() {
 		asking.Go(func() { f.Inventory, f.InventoryErr = setup.TakeInventory(ctx, f.Home, f.Node) })

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"slices"
 
+	"k8s.io/utils/cpuset"
+
 	"cotenant/agent/api"
 	"cotenant/agent/cpu"
 	"cotenant/agent/internal/roster"
@@ -87,6 +89,7 @@ func (n *Node) admit(ctx context.Context, id uint32, options share.Options) (*ro
 		return nil, err
 	}
 	j.Deadline, j.Priority, j.Padded = job.Deadline, job.Priority, padded
+	j.SlurmCPUs = cpuset.New(job.CPUs...).String()
 	if padded > 0 {
 		j.Note(share.NoteMode, "Slurm counts %d shards for the job instead of %d. "+
 			"That moved it off a GPU whose last shards held no MIG instance.", padded, job.GPUs[0].Count)
@@ -156,10 +159,13 @@ func (n *Node) describe(job slurm.Job, facts *slurmFacts) (share.Run, error) {
 
 // chooseCores picks, from the cores that Slurm gave a job, those that go with its part of a card.
 func (n *Node) chooseCores(job slurm.Job, c *roster.Card, part float64, facts *slurmFacts) cpu.Binding {
+	if len(n.Topology) == 0 && facts.coresAreCPUs {
+		return cpu.Binding{Count: len(job.CPUs) / facts.threads}
+	}
 	if len(n.Topology) == 0 {
 		return cpu.Binding{Count: len(job.CPUs)}
 	}
-	want := cpu.Want{Allocated: job.CPUs, SlurmThreads: facts.threads, Cores: len(job.CPUs), Near: c.NearCPUs}
+	want := cpu.Want{Allocated: job.CPUs, SlurmThreads: facts.threads, CoresAreCPUs: facts.coresAreCPUs, Cores: len(job.CPUs), Near: c.NearCPUs}
 	if cfg := n.roster.SettingsFor(c); job.HoldsShare() && cfg.CPU.Bind && !cfg.ObserveOnly {
 		want.Cores = share.ProportionalCores(facts.cores, len(n.roster.Cards), part)
 		want.AskedCPUs = job.AskedCPUs

@@ -239,6 +239,7 @@ func TestARecordThatCannotBeStoredBlocksNoOther(t *testing.T) {
 func TestWhatGrowingTellsTheJob(t *testing.T) {
 	for failing, want := range map[string]string{
 		"":          "sent it back to the queue with --gres=shard:4",
+		"MayChange": "does not let its owner change it",
 		"MayResize": "did not restart the job",
 		"Requeue":   "did not restart the job",
 		"Resize":    "restarts at its old size",

@@ -131,6 +131,7 @@ func (n *Node) Handle(ctx context.Context, caller api.Caller, request api.Reques
 type slurmFacts struct {
 	cluster        string
 	cores, threads int
+	coresAreCPUs   bool
 }
 
 func (n *Node) slurmFacts(ctx context.Context) (*slurmFacts, error) {
@@ -145,7 +146,8 @@ func (n *Node) slurmFacts(ctx context.Context) (*slurmFacts, error) {
 	if err != nil {
 		return nil, err
 	}
-	facts := &slurmFacts{cluster: settings["ClusterName"], cores: self.Cores(), threads: self.Threads}
+	facts := &slurmFacts{cluster: settings["ClusterName"], cores: self.Cores(), threads: max(self.IDsPerCore, self.Threads)}
+	facts.coresAreCPUs = self.IDsPerCore > self.Threads
 	n.facts.Store(facts)
 	return facts, nil
 }

@@ -113,6 +113,7 @@ func (s *scriptedSlurm) Requeue(_ context.Context, job slurm.Job, _ bool) error 
 	return err
 }
 
+func (s *scriptedSlurm) MayChange(context.Context, slurm.Job) error         { return s.call("MayChange") }
 func (s *scriptedSlurm) MayResize(context.Context, slurm.Job, int) error    { return s.call("MayResize") }
 func (s *scriptedSlurm) Resize(context.Context, slurm.Job, int) error       { return s.call("Resize") }
 func (s *scriptedSlurm) Drain(context.Context, string, string) error        { return s.call("Drain") }

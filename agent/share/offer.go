@@ -46,6 +46,7 @@ type GPUOffer struct {
 	Shards int    `json:"shards"`
 	MPS    int    `json:"mps,omitempty"`
 	Watts  int    `json:"watts,omitempty"` // its limit
+	Cores  string `json:"cores,omitempty"` // its Cores= in gres.conf
 	Memory
 
 	// For a GPU in MIG mode: its sizes, smallest first, and the shard counts for which there is room now.
@@ -62,7 +63,8 @@ type Placed struct {
 	JobID uint32  `json:"id"`
 	Share float64 `json:"share"`
 	Mode  Mode    `json:"mode"`
-	Limit float64 `json:"limit"` // the ceiling on compute, 0 to 1
+	Limit float64 `json:"limit"`          // the ceiling on compute, 0 to 1
+	CPUs  string  `json:"cpus,omitempty"` // in Slurm's numbers, where the GPU has Cores=
 }
 
 // MIGSize is one size of MIG instance.

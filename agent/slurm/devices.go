@@ -15,9 +15,12 @@ type Device struct {
 	File   string
 	Type   string
 	Counts map[string]int // what it offers of "gpu", "shard" and "mps"
+	Cores  string         // those that are near it, in Slurm's numbers; empty if gres.conf does not say
 }
 
-var deviceLine = regexp.MustCompile(`Gres Name=(gpu|shard|mps) Type=(\S+) Count=(\d+) .*?File=(\S+)`)
+var deviceLine = regexp.MustCompile(`Gres Name=(gpu|shard|mps) Type=(\S+) Count=(\d+) .*?File=(\S+)(?: Cores=([\d,-]+))?`)
+
+var socketList = regexp.MustCompile(`\(S:[^)]*\)`)
 
 // Devices lists a node's GPUs in the order to which Holding.Index refers. It asks slurmd, which
 // resolves AutoDetect, includes and ranges as it does when it runs jobs.
@@ -25,6 +28,13 @@ func (c Client) Devices(ctx context.Context, node string) ([]Device, error) {
 	ctx, cancel := context.WithTimeout(ctx, commandTimeout)
 	defer cancel()
 	text, err := runUnableToDelete(c.command(ctx, "slurmd", "-G", "-N", node))
+	if err != nil { // A dynamic node is in no file, and slurmd fails on its name without a word.
+		registered, askErr := c.Node(ctx, node)
+		if askErr != nil {
+			return nil, fmt.Errorf("slurmd -G -N %s: %.300s (%w). If the node is a dynamic one, start its slurmd first: %w", node, text, err, askErr)
+		}
+		text, err = runUnableToDelete(c.command(ctx, "slurmd", "-G", "-Z", "-N", node, "--conf", "Gres="+socketList.ReplaceAllString(registered.GRES, "")))
+	}
 	if err != nil {
 		return nil, fmt.Errorf("slurmd -G -N %s: %.300s (%w)", node, text, err)
 	}
@@ -50,7 +60,7 @@ func parseDevices(text string) ([]Device, error) {
 			}
 			for _, file := range files {
 				if wantGPUs {
-					devices = append(devices, Device{File: file, Type: gpuType, Counts: map[string]int{gres: 1}})
+					devices = append(devices, Device{File: file, Type: gpuType, Cores: line[5], Counts: map[string]int{gres: 1}})
 				} else if at := slices.IndexFunc(devices, func(d Device) bool { return d.File == file }); at >= 0 {
 					devices[at].Counts[gres] = count / len(files)
 				}

@@ -113,8 +113,8 @@ slurmd: Gres Name=gpu Type=(null) Count=2 Index=0 ID=7696487 File=/dev/nvidia[0-
 slurmd: Gres Name=gpu Type=1g.10gb Count=1 Index=66 ID=7696487 File=/dev/nvidia2,/dev/nvidia-caps/nvidia-cap66 (null)
 slurmd: Gres Name=bandwidth Type=(null) Count=4 ID=1`)
 	want := []Device{
-		{"/dev/nvidia3", "a", map[string]int{"gpu": 1, "shard": 4}}, {"/dev/nvidia0", "", map[string]int{"gpu": 1}},
-		{"/dev/nvidia1", "", map[string]int{"gpu": 1}}, {"/dev/nvidia2,/dev/nvidia-caps/nvidia-cap66", "1g.10gb", map[string]int{"gpu": 1}},
+		{File: "/dev/nvidia3", Type: "a", Cores: "0-15", Counts: map[string]int{"gpu": 1, "shard": 4}}, {File: "/dev/nvidia0", Type: "", Counts: map[string]int{"gpu": 1}},
+		{File: "/dev/nvidia1", Type: "", Counts: map[string]int{"gpu": 1}}, {File: "/dev/nvidia2,/dev/nvidia-caps/nvidia-cap66", Type: "1g.10gb", Counts: map[string]int{"gpu": 1}},
 	}
 	if diff := cmp.Diff(want, devices); err != nil || diff != "" {
 		t.Errorf("%v\n%s", err, diff)

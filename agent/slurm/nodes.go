@@ -28,20 +28,30 @@ type Node struct {
 	Features       string
 	GRES, GRESUsed string
 	Offer          *share.Offer // nil if its agent has published nothing
-	extra          string
+
+	// SetAside says that most jobs could not start on it now: it is reserved, kept for a job that
+	// backfill has planned, one user's or one label's, or switched off.
+	SetAside                bool
+	Sockets, CoresPerSocket int
+	// IDsPerCore is how many numbers a core has in a job's CPU_IDs. Those count threads even where CPUs are cores.
+	IDsPerCore int
+
+	extra, comment string
 }
 
 // Cores is the number of cores that the node offers.
 func (n Node) Cores() int { return n.CPUs / max(n.Threads, 1) }
 
 var (
-	extraLine  = regexp.MustCompile(`(?m)^   Extra=(.*)$`)
-	nodeStates = regexp.MustCompile(`DOWN|DRAIN|FAIL|MAINT|NOT_RESPONDING|INVALID|UNKNOWN|FUTURE`)
+	extraLine   = regexp.MustCompile(`(?m)^   Extra=(.*)$`)
+	nodeStates  = regexp.MustCompile(`DOWN|DRAIN|FAIL|MAINT|NOT_RESPONDING|INVALID|UNKNOWN|FUTURE`)
+	asideStates = regexp.MustCompile(`RESERVED|PLANNED|POWER|REBOOT`)
+	commentLine = regexp.MustCompile(`(?m)^   Comment=(.*)$`)
 )
 
 // Nodes describes the named nodes, or all of them, in one call.
 func (c Client) Nodes(ctx context.Context, names ...string) ([]Node, error) {
-	args := []string{"--details", "--all", "show", "node"}
+	args := []string{"--local", "--details", "--all", "show", "node"}
 	if len(names) > 0 {
 		args = append(args, strings.Join(names, ","))
 	}
@@ -76,6 +86,12 @@ func parseNodes(text string) []Node {
 			CPUs: f.number("CPUEfctv"), Threads: f.number("ThreadsPerCore"), MemoryMiB: f.number("RealMemory") - f.number("MemSpecLimit"),
 			Features: f["ActiveFeatures"], GRES: f["Gres"], GRESUsed: f["GresUsed"],
 		}
+		node.Sockets, node.CoresPerSocket, node.IDsPerCore = f.number("Sockets"), f.number("CoresPerSocket"), node.Threads
+		isSet := func(key string) bool { return f[key] != "" && f[key] != "N/A" }
+		node.SetAside = asideStates.MatchString(f["State"]) || isSet("Owner") || isSet("MCS_label")
+		if match := commentLine.FindStringSubmatch(record); match != nil {
+			node.comment = strings.TrimPrefix(strings.TrimSpace(match[1]), "(null)")
+		}
 		if f.number("CPUTot") <= f.number("Sockets")*f.number("CoresPerSocket") {
 			node.Threads = 1 // the site counts cores, not threads, as CPUs
 		}
@@ -89,6 +105,22 @@ func parseNodes(text string) []Node {
 		nodes = append(nodes, node)
 	}
 	return nodes
+}
+
+// Nudge makes slurmctld schedule soon, which it does after any change to a node, and not when a job's start
+// time passes. It writes a node's comment back as it is.
+func (c Client) Nudge(ctx context.Context, name string) error {
+	node, err := c.Node(ctx, name)
+	if err == nil {
+		_, err = c.run(ctx, "scontrol", "update", "NodeName="+name, "Comment="+node.comment)
+	}
+	return err
+}
+
+// ParseCPUs reads a list such as "0-3,8". It is nil for one that cannot be read.
+func ParseCPUs(list string) []int {
+	numbers, _ := parseNumbers(list)
+	return numbers
 }
 
 // ErrExtraTaken means that a node's Extra holds a site's own text, which is never replaced.

@@ -53,15 +53,24 @@ var queuedColumns = []string{
 }
 
 // Queued lists the jobs with a GPU or a share that wait or hold nodes, or the named jobs in any state.
+// Of a long array's pending tasks it lists the first thousand, or fewer in a very long queue.
 func (c Client) Queued(ctx context.Context, displayIDs ...string) ([]Queued, error) {
+	if len(displayIDs) > 0 {
+		return c.listQueue(ctx, "--array", "--states=all", "--jobs="+strings.Join(displayIDs, ","))
+	}
+	rows, err := c.listQueue(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return c.expandArrays(ctx, rows)
+}
+
+func (c Client) listQueue(ctx context.Context, args ...string) ([]Queued, error) {
 	// No user's text can hold a delimiter that is chosen now. A digit first would be read as a width.
 	delimiter := "~" + rand.Text()[:12]
-	args := []string{"--noheader", "--all", "--array", "--Format=" + strings.Join(queuedColumns, ":"+delimiter+",") + ":" + delimiter}
-	if len(displayIDs) > 0 {
-		args = append(args, "--states=all", "--jobs="+strings.Join(displayIDs, ","))
-	}
-	text, err := c.run(ctx, "squeue", args...)
-	if err != nil && strings.Contains(err.Error(), "Invalid job id") {
+	format := "--Format=" + strings.Join(queuedColumns, ":"+delimiter+",") + ":" + delimiter
+	text, err := c.run(ctx, "squeue", append(args, "--local", "--noheader", "--all", format)...)
+	if isNoJob(err) {
 		return nil, nil
 	}
 	if err != nil {
@@ -139,21 +148,4 @@ func (q *Queued) readGRES(request string, nodes int) {
 			q.Particular = true
 		}
 	}
-}
-
-// Exclusions gives each pending job's ExcNodeList by display id. squeue shows that only in the
-// one of its two formats that lacks AdminComment.
-func (c Client) Exclusions(ctx context.Context) (map[string]string, error) {
-	delimiter := "~" + rand.Text()[:12]
-	text, err := c.run(ctx, "squeue", "--noheader", "--all", "--array", "--states=PENDING", "--format=%i"+delimiter+"%x"+delimiter)
-	if err != nil {
-		return nil, err
-	}
-	lists := map[string]string{}
-	for pair := range slices.Chunk(strings.Split(text, delimiter), 2) {
-		if len(pair) == 2 {
-			lists[strings.TrimSpace(pair[0])] = pair[1]
-		}
-	}
-	return lists, nil
 }

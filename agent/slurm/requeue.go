@@ -157,10 +157,19 @@ func (c Client) MayResize(ctx context.Context, job Job, count int) error {
 	return c.runAsOwner(ctx, job, "sbatch", args...)
 }
 
+// MayChange asks whether the site's slurm_job_modify lets the job's owner change it, by a change that changes nothing.
+func (c Client) MayChange(ctx context.Context, job Job) error {
+	same := map[bool]string{false: "Requeue=0", true: "Requeue=1"}[job.Requeue]
+	return c.runAsOwner(ctx, job, "scontrol", "update", "JobId="+job.DisplayID, same)
+}
+
+// Resized is the change that gives a pending job another count. Prefer Resize.
+func (j Job) Resized(count int) string { return "Gres=" + j.resized(count) }
+
 // Resize changes the count of a pending job. It acts as the job's owner, since Slurm exempts an
 // admin's change from the job's limits.
 func (c Client) Resize(ctx context.Context, job Job, count int) error {
-	return c.runAsOwner(ctx, job, "scontrol", "update", "JobId="+job.DisplayID, "Gres="+job.resized(count))
+	return c.runAsOwner(ctx, job, "scontrol", "update", "JobId="+job.DisplayID, job.Resized(count))
 }
 
 func (c Client) runAsOwner(ctx context.Context, job Job, name string, args ...string) error {

@@ -23,6 +23,7 @@ type SacctQuery struct {
 	Jobs            []string
 	Users, Accounts []string
 	Since, Until    time.Time
+	Window          time.Duration // the longest period to ask for at once; 0 for as long as slurmdbd allows
 }
 
 func (q SacctQuery) arguments(commentField string) []string {
@@ -56,8 +57,7 @@ func (q SacctQuery) arguments(commentField string) []string {
 	return args
 }
 
-// Sacct runs sacct once, as the calling user, and reads its output through the dump as it comes.
-func (c Client) Sacct(ctx context.Context, query SacctQuery, dump Dump, visit func(Record) error) error {
+func (c Client) sacctOnce(ctx context.Context, query SacctQuery, dump Dump, visit func(Record) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	// No job's name can hold a delimiter that is chosen now.
@@ -88,6 +88,8 @@ func (c Client) Sacct(ctx context.Context, query SacctQuery, dump Dump, visit fu
 		return visitErr
 	case strings.Contains(stderr.String(), "accounting storage is disabled"):
 		return fmt.Errorf("%w: this cluster has no slurmdbd", ErrNoAccounting)
+	case isTooWide(errors.New(stderr.String())): // sacct may exit 0, and say this on any line
+		return fmt.Errorf("sacct: %.300s", strings.TrimSpace(stderr.String()))
 	case err != nil:
 		return fmt.Errorf("%.300s (%w)", cmp.Or(complaint, "sacct"), err)
 	case readErr != nil:

@@ -110,12 +110,15 @@ func standGuard(ctx context.Context, scheduler *cosched.Scheduler, parent io.Rea
 		return nil
 	case <-orphaned:
 	}
+	due := time.Now().Add(scheduler.Config.Pack.SteerFor)
+	scheduler.EndHolds(ctx)
 	const attempts = 60
 	for range attempts {
 		select {
 		case <-ctx.Done():
-		case <-time.After(scheduler.Config.Pack.SteerFor):
+		case <-time.After(time.Until(due)):
 		}
+		due = time.Now().Add(scheduler.Config.Pack.SteerFor)
 		if _, err = scheduler.Lift(context.WithoutCancel(ctx), time.Now()); err == nil || ctx.Err() != nil {
 			break
 		}

@@ -90,7 +90,7 @@ func (p *Publisher) describe(c *roster.Card) share.GPUOffer {
 	cfg := p.node.SettingsFor(c)
 	offer := share.GPUOffer{
 		Type: c.GRES.Type, Mode: cfg.Mode, Shards: c.Shards(), MPS: c.GRES.Counts["mps"],
-		Watts: c.LimitWatts, Memory: p.node.MemoryOf(c),
+		Watts: c.LimitWatts, Cores: c.GRES.Cores, Memory: p.node.MemoryOf(c),
 	}
 	if cfg.ObserveOnly {
 		offer.Mode = share.Observed
@@ -113,7 +113,11 @@ func (p *Publisher) describe(c *roster.Card) share.GPUOffer {
 	for _, j := range p.node.JobsOn(c) {
 		a := j.AllocationOn(c)
 		counted := float64(cmp.Or(j.Padded, a.Count)) / float64(a.CountPerGPU)
-		offer.Jobs = append(offer.Jobs, share.Placed{JobID: j.JobID, Share: counted, Mode: a.Mode, Limit: a.ComputeLimit})
+		placed := share.Placed{JobID: j.JobID, Share: counted, Mode: a.Mode, Limit: a.ComputeLimit}
+		if offer.Cores != "" && c == j.Card() {
+			placed.CPUs = j.SlurmCPUs
+		}
+		offer.Jobs = append(offer.Jobs, placed)
 	}
 	return offer
 }

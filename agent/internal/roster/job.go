@@ -37,12 +37,13 @@ type Job struct {
 	Dir     jobdir.Dir
 	Log     logrus.FieldLogger
 	// Settings are those for its first card when it was admitted. A reload does not change its limits.
-	Settings config.Config
-	Refusal  string    // why it may not run, if it may not
-	Resumed  bool      // An earlier agent admitted it, and its processes may be running.
-	Priority int       // Slurm's, at admission
-	Padded   int       // the shards that Slurm counts for it, if the waiting room has raised them
-	Deadline time.Time // the end of its time limit at admission; zero if it has none, or that is unknown
+	Settings  config.Config
+	Refusal   string    // why it may not run, if it may not
+	Resumed   bool      // An earlier agent admitted it, and its processes may be running.
+	Priority  int       // Slurm's, at admission
+	SlurmCPUs string    // its CPUs here in Slurm's numbers; empty if an earlier agent admitted it
+	Padded    int       // the shards that Slurm counts for it, if the waiting room has raised them
+	Deadline  time.Time // the end of its time limit at admission; zero if it has none, or that is unknown
 
 	// The job's lock (Roster.Lock) guards these.
 	Grant    share.Grant

@@ -177,6 +177,8 @@ func (s *modelSlurm) Update(_ context.Context, id string, changes ...string) err
 				return errRefused
 			case name == "Nice":
 				j.Nice, _ = strconv.Atoi(value)
+			case name == "Gres":
+				j.count, _ = strconv.Atoi(strings.TrimPrefix(value, "shard:"))
 			case name == "ExcNodeList":
 				j.Excluded = value
 			case change == slurm.StartIn(0):

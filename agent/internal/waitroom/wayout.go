@@ -193,7 +193,7 @@ func (o *otherNodes) haveRoom(ctx context.Context, q *Room, job slurm.Job, shard
 }
 
 func hasRoom(node slurm.Node, job slurm.Job, shards int) bool {
-	if !node.Usable || node.Offer == nil || node.FreeCPUs < job.AskedCPUs || !slices.Contains(node.Partitions, job.Partition) {
+	if !node.Usable || node.SetAside || node.Offer == nil || node.FreeCPUs < job.AskedCPUs || !slices.Contains(node.Partitions, job.Partition) {
 		return false
 	}
 	return slices.ContainsFunc(node.Offer.GPUs, func(gpu share.GPUOffer) bool {

@@ -54,6 +54,7 @@ type GPU struct {
 	MIGFits      []int      // in MIG mode, the shard counts for which there is a placement
 	Jobs         []Job
 	Site         moderule.Site
+	Socket       int // the one that its Cores= name, counted from 1; 0 for none
 }
 
 // Node is what a node has free.
@@ -62,6 +63,7 @@ type Node struct {
 	MilliCPUs int
 	Memory    uint64
 	GPUs      []GPU // in Slurm's order
+	Sockets   Sockets
 
 	Partitions []string
 	Shortfall  int // the sum over its jobs
@@ -77,7 +79,7 @@ func (n *Node) In(partitions string) bool {
 	return partitions == ""
 }
 
-// Rule is how Slurm picks the GPU for shards.
+// Rule is how Slurm picks the GPU for shards. Where GPUs have Cores=, it looks first at the sockets on which the job gets cores.
 type Rule int
 
 // The rules.
@@ -94,11 +96,21 @@ func (r Rule) Pick(node *Node, shape Shape) (gpu int, ok bool) {
 	if shape.MilliCPUs > node.MilliCPUs {
 		return NoGPU, false
 	}
+	gpu, idle := r.pickAmong(node, shape, 0)
+	if gpu != NoGPU && node.Sockets.Count > 1 {
+		if near := r.pickNear(node, shape); near != NoGPU {
+			gpu = near
+		}
+	}
+	return gpu, idle >= shape.WholeGPUs && (shape.Shards == 0 || gpu != NoGPU)
+}
+
+// pickAmong looks at one socket's GPUs, or at all for 0. It also counts those that are idle.
+func (r Rule) pickAmong(node *Node, shape Shape, socket int) (gpu, idle int) {
 	gpu = NoGPU
-	idle := 0
 	for i := range node.GPUs {
 		g := &node.GPUs[i]
-		if g.Free < shape.Shards || !shape.Accepts(g.Type) {
+		if g.Free < shape.Shards || !shape.Accepts(g.Type) || socket != 0 && g.Socket != socket {
 			continue
 		}
 		if g.Free == g.Shards {
@@ -108,7 +120,7 @@ func (r Rule) Pick(node *Node, shape Shape) (gpu int, ok bool) {
 			gpu = i
 		}
 	}
-	return gpu, idle >= shape.WholeGPUs && (shape.Shards == 0 || gpu != NoGPU)
+	return gpu, idle
 }
 
 // Accepts tells whether the job may run on this type of GPU.
@@ -140,6 +152,9 @@ func (n *Node) Take(job Job, gpu int) {
 
 // Subtract takes only the shape's CPUs and GPUs, for trying out a placement on a copy.
 func (n *Node) Subtract(shape Shape, gpu int) {
+	if n.Sockets.Count > 1 {
+		n.Sockets.Remove(n.coresOf(shape))
+	}
 	n.MilliCPUs -= shape.MilliCPUs
 	if gpu != NoGPU {
 		n.GPUs[gpu].Free -= shape.Shards

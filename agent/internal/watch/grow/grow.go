@@ -17,6 +17,7 @@ import (
 type Controller interface {
 	Job(ctx context.Context, id uint32, node string) (slurm.Job, error)
 	Update(ctx context.Context, displayID string, changes ...string) error
+	MayChange(ctx context.Context, job slurm.Job) error
 	MayResize(ctx context.Context, job slurm.Job, count int) error
 	Resize(ctx context.Context, job slurm.Job, count int) error
 }

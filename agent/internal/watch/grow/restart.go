@@ -63,6 +63,9 @@ func (w Watcher) requeue(ctx context.Context, j *roster.Job, count int, needed u
 	if err := w.Slurm.MayResize(ctx, job, count); err != nil {
 		return job, fmt.Errorf("the larger share is not allowed: %w", err)
 	}
+	if err := w.Slurm.MayChange(ctx, job); err != nil {
+		return job, fmt.Errorf("this site does not let its owner change it: %w", err)
+	}
 	return job, w.Queue.Restart(ctx, j, job)
 }
 
