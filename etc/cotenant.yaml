@@ -154,5 +154,5 @@ pack:
   # Steer new batch jobs to the node where they fit best. Without it, jobs are only sized.
   steer: true
   hold: 3s         # the longest that a new job waits for that
-  steer_for: 10s   # after which a job that has not started may go anywhere again
+  steer_for: 10s   # after which a job that Slurm has not looked at may go anywhere again
   max_calls: 20    # to slurmctld, each second

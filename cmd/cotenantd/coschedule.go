@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"sync"
 	"syscall"
 	"time"
 
@@ -110,15 +111,16 @@ func standGuard(ctx context.Context, scheduler *cosched.Scheduler, parent io.Rea
 		return nil
 	case <-orphaned:
 	}
-	due := time.Now().Add(scheduler.Config.Pack.SteerFor)
-	scheduler.EndHolds(ctx)
+	var ending sync.WaitGroup
+	defer ending.Wait()
+	second, _ := cosched.New(scheduler.Config, scheduler.Log, nil) // A scheduler serves one goroutine.
+	ending.Go(func() { second.EndHolds(ctx) })
 	const attempts = 60
 	for range attempts {
 		select {
 		case <-ctx.Done():
-		case <-time.After(time.Until(due)):
+		case <-time.After(scheduler.Config.Pack.SteerFor):
 		}
-		due = time.Now().Add(scheduler.Config.Pack.SteerFor)
 		if _, err = scheduler.Lift(context.WithoutCancel(ctx), time.Now()); err == nil || ctx.Err() != nil {
 			break
 		}
