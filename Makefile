@@ -104,3 +104,14 @@ build/released-%/bin/cotenantd:
 
 test-upgrade: all build/released-$(RELEASED)/bin/cotenantd
 	COTENANT_RELEASED=$(abspath build/released-$(RELEASED)/bin) $(GO) test -count=1 -v -timeout 30m -parallel 3 -run TestUpgrade ./sandbox/e2e
+
+# Runs etc/recipes with the real tools, and the rehearsal in docs/install.md.
+RECIPE_TOOLS := $(COTENANT_CACHE)/recipes/bin
+.PHONY: test-recipes
+$(RECIPE_TOOLS):
+	micromamba create -q -y -p $(@D) -c conda-forge python=3.12 submitit ruby
+
+test-recipes: all $(RECIPE_TOOLS)
+	@.ci/deps --test
+	@.ci/deps --recipes
+	COTENANT_RECIPE_TOOLS=$(RECIPE_TOOLS) $(GO) test -count=1 -v -run TestRecipes ./sandbox/e2e

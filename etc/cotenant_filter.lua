@@ -122,26 +122,49 @@ local function after_site(job, partitions, site, earlier)
 	end
 end
 
--- Changing a job ---------------------------------------------------------------------------------
+-- Newer Slurm allows licences only in a job's first component, and none in a list beside alternatives.
+local function takes_licences(job)
+	return not Request.given(job.het_job_offset, slurm.NO_VAL) and not (job.licenses or ""):find("|")
+end
 
--- Keeps the owner of a job from going around max_share with `scontrol update`.
-local function check_change(change, record, partitions, site)
-	local job = {}
-	for _, field in ipairs({ "partition", "qos", "account", "tres_per_node", "tres_per_job", "tres_per_task" }) do
-		job[field] = change[field] or record[field]
-	end
-	job.user_name, job.min_nodes, job.num_tasks = record.user_name, record.min_nodes, 1
-	local request, place = Request.read(job), policy.place(job, partitions, site)
-	local terms, entry = policy.terms(place, site), request.shares[1]
-	if entry then
-		policy.check(terms, gpus.in_reach(place, site, entry.name), entry)
-	elseif terms.one_gpu and terms.max_shares[1] and request:one_gpu() and not request:asks_for_several_nodes() then
-		Request.refuse("one GPU means a share there, and a job in the queue cannot be given one. Submit it again.")
+local function count_for_limits(job, partitions, site)
+	if site and site.milligpu and takes_licences(job) then
+		job.licenses = policy.with_milligpu(job.licenses, Request.read(job), policy.place(job, partitions, site), site)
 	end
 end
 
-local function moves_or_resizes(change)
-	return change.partition or change.qos or change.account or change.tres_per_node or change.tres_per_job or change.tres_per_task
+-- Changing a job ---------------------------------------------------------------------------------
+
+local CHANGEABLE = { "partition", "qos", "account", "tres_per_node", "tres_per_job", "tres_per_task", "licenses" }
+
+-- Returns the job as it will be, or nil if the change leaves its size and place alone.
+local function changed_job(change, record)
+	local nodes = Request.given(change.min_nodes, slurm.NO_VAL)
+	local job = { user_name = record.user_name, het_job_offset = record.het_job_offset, min_nodes = nodes or record.min_nodes, num_tasks = 1 }
+	local differs = nodes
+	for _, field in ipairs(CHANGEABLE) do
+		job[field], differs = change[field] or record[field], differs or change[field]
+	end
+	return differs and job
+end
+
+-- Keeps `scontrol update` from taking a job around max_share, unless an admin runs it, or around a limit on milligpu.
+local function check_change(change, record, partitions, site, by_owner)
+	local job = site and changed_job(change, record)
+	if not job then
+		return
+	end
+	local request, place = Request.read(job), policy.place(job, partitions, site)
+	local terms, entry = policy.terms(place, site), request.shares[1]
+	if by_owner and entry then
+		policy.check(terms, gpus.in_reach(place, site, entry.name), entry)
+	elseif by_owner and terms.one_gpu and terms.max_shares[1] and request:one_gpu() and not request:asks_for_several_nodes() then
+		Request.refuse("one GPU means a share there, and a job in the queue cannot be given one. Submit it again.")
+	end
+	local licenses = site.milligpu and takes_licences(job) and policy.with_milligpu(job.licenses, request, place, site)
+	if licenses and licenses ~= (job.licenses or "") and (change.licenses or change.tres_per_node or change.tres_per_job or job.min_nodes ~= record.min_nodes) then
+		change.licenses = licenses
+	end
 end
 
 -- The way in -------------------------------------------------------------------------------------
@@ -169,7 +192,11 @@ local function submit(job, partitions, uid, site, site_submit)
 	elseif type(verdict) == "number" and verdict ~= slurm.SUCCESS then
 		return verdict
 	end
-	ok, result = pcall(after_site, job, partitions, site, result)
+	ok, result = pcall(function()
+		local share = after_site(job, partitions, site, result)
+		count_for_limits(job, partitions, site)
+		return share
+	end)
 	return not ok and turn_away(result) or auto.conclude(job, result, slurm.SUCCESS)
 end
 
@@ -186,12 +213,12 @@ function cotenant.around(site_submit, table_path, pack_dir)
 		modifying = true -- some sites pass each change to slurm_job_submit, though it is no new job
 		local ran, verdict = pcall(site_modify, change, record, partitions, uid)
 		modifying = false
-		if uid ~= 0 and uid == record.user_id and moves_or_resizes(change) and current_table() then
-			local ok, problem = pcall(check_change, change, record, partitions, current_table())
-			if not ok then
-				turn_away(problem)
-				return slurm.ESLURM_ACCOUNTING_POLICY -- Slurm 22.05 shows the owner only this error's own words
-			end
+		local ok, problem = pcall(check_change, change, record, partitions, current_table(), uid ~= 0 and uid == record.user_id)
+		if not ok and type(problem) == "table" then
+			turn_away(problem)
+			return slurm.ESLURM_ACCOUNTING_POLICY -- Slurm 22.05 shows the owner only this error's own words
+		elseif not ok then
+			log_fault(problem)
 		end
 		return not ran and error(verdict, 0) or verdict
 	end)

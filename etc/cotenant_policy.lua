@@ -87,6 +87,26 @@ function policy.check(terms, kinds, entry)
 	end
 end
 
+local function milligpu_of(request, place, site)
+	local entry, milli = request.shares[1], 1000 * request:gpu_count()
+	for _, kind in ipairs(entry and gpus.in_reach(place, site, entry.name) or {}) do
+		if not entry.type or entry.type:lower() == kind.type:lower() then
+			milli = math.max(milli, math.floor(1000 * (entry.count or 1) / kind[entry.name]) * request:nodes())
+		end
+	end
+	return milli
+end
+
+-- Returns a list of licences with the request's GPUs in it, in thousandths, so that one limit can count whole GPUs and shares.
+function policy.with_milligpu(licenses, request, place, site)
+	local milli, list = milligpu_of(request, place, site), {}
+	for item in (licenses or ""):gmatch("[^,;]+") do
+		list[#list + 1] = item:match("^[^:=*]*") ~= "milligpu" and item or nil
+	end
+	list[#list + 1] = milli > 0 and ("milligpu:%d"):format(math.min(milli, 1e9)) or nil
+	return table.concat(list, ",")
+end
+
 -- Returns why no share can run in a place, and the cure; or nil.
 function policy.obstacle(place)
 	if gpus.any(place.limits, function(limit) return limit.needs_gpu end) then

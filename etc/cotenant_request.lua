@@ -120,6 +120,20 @@ function Request:asks_for_gpus()
 	return self.gpus[1] or not self.shares[1] and given(self.job.ntasks_per_tres, slurm.NO_VAL16)
 end
 
+-- Returns how many whole GPUs the job gets on its fewest nodes.
+function Request:gpu_count()
+	local job, nodes = self.job, self:nodes()
+	local tasks = given(job.num_tasks, slurm.NO_VAL) or nodes * (given(job.ntasks_per_node, slurm.NO_VAL16) or 1)
+	local sockets, per_gpu = given(job.sockets_per_node, slurm.NO_VAL16) or 1, given(job.ntasks_per_tres, slurm.NO_VAL16)
+	local times = { tres_per_job = 1, tres_per_node = nodes, tres_per_task = tasks, tres_per_socket = nodes * sockets }
+	local totals, most = {}, not self.gpus[1] and per_gpu and math.ceil(tasks / per_gpu) or 0
+	for _, entry in ipairs(self.gpus) do
+		totals[entry.field] = (totals[entry.field] or 0) + (entry.count or 1) * times[entry.field]
+		most = math.max(most, totals[entry.field])
+	end
+	return most
+end
+
 -- Returns {type, in_all} if the job asks for one GPU on each node. in_all means that it has only one node.
 function Request:one_gpu()
 	local job = self.job

@@ -2,9 +2,7 @@ package doctor
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 
 	"cotenant/agent/slurm"
@@ -144,66 +142,4 @@ func checkAccounting(f Facts) Finding {
 			cure("Add %s to AccountingStorageTRES, and restart slurmctld.", strings.Join(missing, ","))
 	}
 	return ok("slurmdbd records GPUs and their shares")
-}
-
-// loophole finds a TRES list that counts GPUs but not the shares of them on some nodes. It returns
-// the item that would close the gap, or "".
-func (f *Facts) loophole(list string, nodes []string, convert func(ofGPU, perGPU float64) float64) string {
-	values := map[string]float64{}
-	for item := range strings.SplitSeq(strings.ToLower(list), ",") {
-		name, value, _ := strings.Cut(strings.TrimSpace(item), "=")
-		name, _, _ = strings.Cut(name, ":") // any type
-		number, _ := strconv.ParseFloat(value, 64)
-		values[name] = max(values[name], number)
-	}
-	ofGPU, counted := values["gres/gpu"]
-	for _, gres := range f.sharedGRES(nodes...) {
-		if _, covered := values["gres/"+gres]; counted && !covered {
-			return fmt.Sprintf("gres/%s=%s", gres, strconv.FormatFloat(convert(ofGPU, f.perGPU(gres, nodes)), 'f', -1, 32))
-		}
-	}
-	return ""
-}
-
-// perGPU is how much of a GRES a GPU has, on the first of the nodes (or of all) that has any.
-func (f *Facts) perGPU(gres string, names []string) float64 {
-	for _, node := range f.Conf.Nodes {
-		if node.Count(gres) > 0 && (names == nil || slices.ContainsFunc(node.Names, func(name string) bool { return slices.Contains(names, name) })) {
-			return float64(node.Count(gres)) / float64(max(node.Count("gpu"), 1))
-		}
-	}
-	return 1
-}
-
-func checkBilling(f Facts) Finding {
-	var names, cures []string
-	for _, partition := range f.Conf.Partitions {
-		item := f.loophole(partition.Get("TRESBillingWeights"), partition.Nodes, func(ofGPU, perGPU float64) float64 { return ofGPU / perGPU })
-		if item != "" && len(partition.Nodes) > 0 && !strings.HasSuffix(item, "=0") {
-			names, cures = append(names, partition.Name), append(cures, fmt.Sprintf("%s for %s", item, partition.Name))
-		}
-	}
-	if len(names) > 0 {
-		return fail("whole GPUs are billed, but shares are free, in partition %s", some(names)).cure("Add to TRESBillingWeights: %s", some(cures))
-	}
-	return ok("no partition bills GPUs and lets shares go free")
-}
-
-func checkLimits(f Facts) Finding {
-	if !f.Conf.UsesSlurmdbd() {
-		return skip("there is no slurmdbd")
-	}
-	if f.LimitsErr != nil {
-		return warn("the limits cannot be read: %v", f.LimitsErr).cure("Run doctor on a host that reaches slurmdbd.")
-	}
-	var cures []string
-	for _, limit := range f.Limits {
-		if item := f.loophole(limit.TRES, nil, func(ofGPU, perGPU float64) float64 { return ofGPU * perGPU }); item != "" {
-			cures = append(cures, fmt.Sprintf("sacctmgr modify %s set %s=%s", limit.Owner, limit.Field, item))
-		}
-	}
-	if len(cures) > 0 {
-		return fail("a job can go around %d of the limits on GPUs by asking for shares", len(cures)).cure("%s", some(cures))
-	}
-	return ok("no QOS or association limits GPUs and leaves shares unlimited")
 }

@@ -77,7 +77,7 @@ JobAcctGatherType=jobacct_gather/cgroup
 JobAcctGatherParams=DisableGPUAcct
 NodeName=g1 Sockets=2 CoresPerSocket=64 Gres=gpu:a:1,gpu:a-mig:1,shard:16
 NodeName=whole Gres=gpu:4
-PartitionName=shared Nodes=g1 TRESBillingWeights=CPU=1,GRES/gpu=2,GRES/shard=0.25
+PartitionName=shared Nodes=g1 TRESBillingWeights=CPU=1,GRES/gpu=8,GRES/shard=1
 PartitionName=whole Nodes=whole TRESBillingWeights=GRES/gpu=2
 `)
 	p.write("epilog", "#!/bin/sh\nrun-parts DIR/epilog.d\n")
@@ -208,7 +208,9 @@ var faults = []struct {
 	{"shards", Fail, "MULTIPLE_SHARING", editing("slurm.conf", "\n", "\nSelectTypeParameters=CR_Core,multiple_sharing_gres_pj\n")},
 	{"accounting", Fail, "Add gres/shard", editing("slurm.conf", ",gres/shard", "")},
 	{"accounting", Warn, "no slurmdbd", editing("slurm.conf", "/slurmdbd", "/none")},
-	{"billing", Fail, "gres/shard=0.25 for shared", editing("slurm.conf", ",GRES/shard=0.25", "")},
+	{"billing", Fail, "CPU=1,GRES/gpu=8,GRES/shard=1 for shared", editing("slurm.conf", ",GRES/shard=1", "")},
+	{"billing", Fail, "CPU=4,GRES/gpu=8,GRES/shard=1 for shared; GRES/gpu=8 for whole", editing("slurm.conf", "8,GRES/shard=1", "2,GRES/shard=0.25")},
+	{"limits", Warn, "GrpTRES=gres/shard=32,license/milligpu=4000", func(p *patient) { p.Limits[0].Field = "GrpTRES" }},
 	{"limits", Fail, "sacctmgr modify qos where name=q set MaxTRES=gres/shard=16", func(p *patient) {
 		p.Limits = append(p.Limits, slurm.Limit{Owner: "qos where name=q", Field: "MaxTRES", TRES: "cpu=8,gres/gpu:a=2"})
 	}},

@@ -12,7 +12,6 @@ import (
 	"strings"
 
 	"cotenant/agent/config/site"
-	"cotenant/agent/filter"
 	"cotenant/agent/setup"
 	"cotenant/agent/slurm"
 )
@@ -191,19 +190,13 @@ func checkFilter(f Facts) Finding {
 	return ok("%s", f.SubmitScript())
 }
 
-var (
-	filterPath = regexp.MustCompile(`["'](/[^"']*/cotenant_\w+\.lua)["']`)
-	tablePath  = regexp.MustCompile(`around\(\s*\w+\s*,\s*["']([^"']+)["']`)
-)
+var filterPath = regexp.MustCompile(`["'](/[^"']*/cotenant_\w+\.lua)["']`)
 
 func checkTable(f Facts) Finding {
 	if !f.HasFilter() || !f.Conf.Lists("JobSubmitPlugins", "lua") || f.ControllerErr != nil {
 		return skip("needs the submit filter and slurmctld")
 	}
-	path := filter.DefaultPath
-	if match := tablePath.FindStringSubmatch(setup.ReadCode(f.SubmitScript())); match != nil {
-		path = match[1]
-	}
+	path := f.TableInUse()
 	cure := "cotenant filter-table --output " + path
 	text, err := slurm.ReadConfText(path)
 	current := f.Rules.Build(f.Nodes, f.Settings, f.Version)
@@ -216,6 +209,8 @@ func checkTable(f Facts) Finding {
 		return fail("%s has other policies than %s, so those are not in force", path, f.ConfigPath).cure("%s", cure)
 	case f.RulesErr != nil:
 		return warn("%s cannot be checked: %v", path, f.RulesErr).cure("Run doctor again when slurmdbd answers.")
+	case strings.Contains(current.Text, "milligpu = true") && !strings.Contains(text, "milligpu = true"):
+		return fail("a limit counts milligpu, but by %s no job gets that licence", path).cure("%s", cure)
 	case len(current.Missing) > 0:
 		return warn("no agent has published the GPUs of %.200s", slurm.JoinHosts(current.Missing)).cure("Start cotenantd there, and run: %s", cure)
 	case text != current.Text:

@@ -61,6 +61,7 @@ func (r Rules) write(text *strings.Builder, settings map[string]string) {
 		return row(field("cpus", l.CPUs), field("mib", l.MiB), field("node_cpus", l.NodeCPUs), field("node_mib", l.NodeMiB),
 			field("needs_gpu", l.NeedsGPU), field("only_qos", l.OnlyQOS))
 	}
+	fmt.Fprintf(text, "\tmilligpu = %t,\n", r.Limits.CountsMilliGPU && strings.Contains(settings["AccountingStorageTRES"], slurm.MilliGPUTRES))
 	writeRows(text, "qos", r.Limits.QOS, limitRow)
 	// Most users have only what their account has, and the table must not change whenever one is added.
 	associations := maps.Clone(r.Limits.Associations)

@@ -52,6 +52,9 @@ func (p *planner) addShards() error {
 		}
 		cards = own
 		entries := gresEntries(g.GRES, cards)
+		for _, node := range g.chosen {
+			p.gresOf[node] = entries
+		}
 		differs := !sameEntries(entries, g.GRES)
 		if differs {
 			p.declare(g, entries)

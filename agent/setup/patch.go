@@ -71,6 +71,17 @@ func (f *draft) join(lines []string) string {
 
 func (f *draft) add(lines ...string) { f.added += f.join(lines) }
 
+// addFor adds a key's line, or rewrites the one that was added for it.
+func (f *draft) addFor(key, line string) {
+	for added := range strings.Lines(f.added) {
+		if strings.HasPrefix(added, key+"=") {
+			f.added = strings.Replace(f.added, added, line+f.ending, 1)
+			return
+		}
+	}
+	f.add(line)
+}
+
 // insert puts lines before the one with this index.
 func (f *draft) insert(at int, lines ...string) {
 	if at >= len(f.lines) {

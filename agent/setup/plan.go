@@ -1,6 +1,7 @@
 package setup
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"strings"
 
 	"cotenant/agent/filter"
+	"cotenant/agent/internal/billing"
 	"cotenant/agent/slurm"
 )
 
@@ -38,7 +40,9 @@ type planner struct {
 	Request
 	drafts
 	settings map[string]slurm.ConfLine // edited lines of slurm.conf, by place: one line may hold several keys
+	values   map[string]string         // the keys of slurm.conf that have been set
 	byHand   []string
+	gresOf   map[string][]slurm.GRESEntry // each node's Gres=, once the patch is applied
 }
 
 // Plan compares the site with the request.
@@ -50,7 +54,7 @@ func (s Site) Plan(request Request) (Plan, error) {
 	if request.Shards < 0 || request.Shards > maxShards {
 		return Plan{}, fmt.Errorf("--shards=%d must be from 1 to %d", request.Shards, maxShards)
 	}
-	p := &planner{Site: s, Request: request, settings: map[string]slurm.ConfLine{}, byHand: []string{}}
+	p := &planner{Site: s, Request: request, settings: map[string]slurm.ConfLine{}, values: map[string]string{}, byHand: []string{}, gresOf: billing.GRESOf(s.Conf.Nodes)}
 	for _, hook := range Hooks {
 		p.addHook(hook)
 	}
@@ -60,6 +64,8 @@ func (s Site) Plan(request Request) (Plan, error) {
 			return Plan{}, err
 		}
 		p.addFilter()
+		p.addBilling()
+		p.addMilliGPU()
 	}
 	changes, err := p.changes()
 	return Plan{Changes: changes, ByHand: p.byHand, Steps: p.steps()}, err
@@ -72,8 +78,9 @@ func (p *planner) leave(format string, args ...any) {
 // set gives a key of slurm.conf a value, where the key stands or else at the end.
 func (p *planner) set(key, value, reason string) {
 	line, found := p.Conf.Setting(key)
+	p.values[key] = value
 	if !found {
-		p.open(p.Conf.Path, reason).add(line.With(key, value).String())
+		p.open(p.Conf.Path, reason).addFor(key, line.With(key, value).String())
 		return
 	}
 	if edited, ok := p.settings[line.Place()]; ok {
@@ -85,9 +92,12 @@ func (p *planner) set(key, value, reason string) {
 }
 
 func (p *planner) extend(key, reason string, items ...string) {
-	missing := slices.DeleteFunc(items, func(item string) bool { return p.Conf.Lists(key, item) })
+	list := cmp.Or(p.values[key], p.Conf.Get(key))
+	missing := slices.DeleteFunc(items, func(item string) bool {
+		return p.Conf.Lists(key, item) || slurm.HasFold(strings.Split(list, ","), item)
+	})
 	if len(missing) > 0 {
-		p.set(key, strings.TrimPrefix(p.Conf.Get(key)+","+strings.Join(missing, ","), ","), reason)
+		p.set(key, strings.TrimPrefix(list+","+strings.Join(missing, ","), ","), reason)
 	}
 }
 

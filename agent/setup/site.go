@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"cotenant/agent/config/site"
+	"cotenant/agent/filter"
 	"cotenant/agent/slurm"
 )
 
@@ -42,6 +43,18 @@ func Home() (string, error) {
 
 // TablePath is where the submit filter's table belongs.
 func (s Site) TablePath() string { return filepath.Join(filepath.Dir(s.ConfigPath), "gpus.lua") }
+
+var tableArgument = regexp.MustCompile(`around\(\s*\w+\s*,\s*["']([^"']+)["']`)
+
+// TableInUse is where the filter that job_submit.lua loads looks for its table.
+func (s Site) TableInUse() string {
+	if s.Conf != nil {
+		if match := tableArgument.FindStringSubmatch(ReadCode(s.SubmitScript())); match != nil {
+			return match[1]
+		}
+	}
+	return filter.DefaultPath
+}
 
 // PluginLine is ours in plugstack.conf.
 func (s Site) PluginLine() string {

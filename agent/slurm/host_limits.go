@@ -3,6 +3,7 @@ package slurm
 import (
 	"context"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -48,7 +49,15 @@ type HostLimit struct {
 // HostLimits has an entry for every QOS, and for every association as "account" or "account/user".
 type HostLimits struct {
 	QOS, Associations map[string]HostLimit
+	CountsMilliGPU    bool // some limit is on MilliGPU
 }
+
+// MilliGPU is a licence that stands for thousandths of a GPU. Where a limit counts it, the submit filter gives it
+// to jobs with whole GPUs and to those with shares, so that one limit holds for both together.
+const (
+	MilliGPU     = "milligpu"
+	MilliGPUTRES = "license/" + MilliGPU
+)
 
 // HostLimits asks slurmdbd.
 func (c Client) HostLimits(ctx context.Context) (HostLimits, error) {
@@ -60,7 +69,13 @@ func (c Client) HostLimits(ctx context.Context) (HostLimits, error) {
 		return HostLimits{}, err
 	}
 	associations, err := show("associations", "Account,User,QOS,MaxTRESPerNode,MaxTRES,GrpTRES")
-	return parseHostLimits(qos, associations), err
+	if err != nil {
+		return HostLimits{}, err
+	}
+	limits := parseHostLimits(qos, associations)
+	all, err := c.Limits(ctx)
+	limits.CountsMilliGPU = slices.ContainsFunc(all, func(l Limit) bool { return strings.Contains(l.TRES, MilliGPUTRES+"=") })
+	return limits, err
 }
 
 var leastGPUs = regexp.MustCompile(`gres/gpu(:[^=]*)?=[1-9]`)

@@ -32,7 +32,7 @@ func main() {
 			"With --real-gpus it takes this machine's GPUs, which must be idle, and changes none of their settings.",
 		SilenceUsage: true, SilenceErrors: true,
 	}
-	root.AddCommand(runCommand(), upCommand(), downCommand(), agentCommand())
+	root.AddCommand(runCommand(), upCommand(), downCommand(), agentCommand(), restartCommand())
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	err := root.ExecuteContext(ctx)
 	stop()
@@ -130,6 +130,21 @@ func downCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&afterInput, "after-input", false, "wait until standard input closes")
 	cmd.Flags().Lookup("after-input").Hidden = true
 	return cmd
+}
+
+func restartCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "restart",
+		Short: "Restart the cluster's slurmctld and slurmds, while no job runs",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			c, err := cluster.Find(os.Getenv(cluster.DirVariable))
+			if err != nil {
+				return err
+			}
+			return c.RestartSlurm(cmd.Context())
+		},
+	}
 }
 
 func agentCommand() *cobra.Command {

@@ -40,6 +40,10 @@ func filterTableCommand() *cobra.Command {
 				return fmt.Errorf("no agent has published the GPUs of %.200s: start cotenantd there and give it a few seconds, or leave those nodes out with --partial",
 					strings.Join(table.Missing, ", "))
 			}
+			if path == "" {
+				found, _ := findSite(cmd.Context(), "")
+				path = found.TableInUse()
+			}
 			if path == "-" {
 				_, err = fmt.Fprint(cmd.OutOrStdout(), table.Text)
 				return err
@@ -47,7 +51,8 @@ func filterTableCommand() *cobra.Command {
 			return renameio.WriteFile(path, []byte(table.Text), 0o644, renameio.WithStaticPermissions(0o644))
 		},
 	}
-	cmd.Flags().StringVarP(&path, "output", "o", filter.DefaultPath, "the file to replace, or - for standard output")
+	cmd.Flags().StringVarP(&path, "output", "o", "",
+		"the file to replace, or - for standard output (default: the one that job_submit.lua names, or "+filter.DefaultPath+")")
 	cmd.Flags().BoolVar(&partial, "partial", false, "go on without the nodes whose agents have published nothing")
 	return cmd
 }

@@ -8,6 +8,9 @@ import (
 	"os"
 	"os/user"
 	"strings"
+
+	"cotenant/agent/setup"
+	"cotenant/agent/slurm"
 )
 
 // configureAccounting writes what slurmdbd needs, and returns the lines for slurm.conf.
@@ -40,10 +43,14 @@ func (c *Cluster) configureAccounting() ([]string, error) {
 	if err := os.WriteFile(c.Path("etc", "slurmdbd.conf"), []byte(strings.Join(lines, "\n")+"\n"), 0o600); err != nil {
 		return nil, err
 	}
+	tres, licences := "gres/gpu,gres/"+layout{Cluster: c}.Shared(), ""
+	if !c.Stock {
+		tres, licences = tres+","+slurm.MilliGPUTRES, "Licenses="+setup.MilliGPULicences
+	}
 	return []string{
 		"AccountingStorageType=accounting_storage/slurmdbd", "AccountingStorageHost=127.0.0.1",
 		fmt.Sprint("AccountingStoragePort=", port), "AccountingStoragePass=" + c.MungeSocket(),
-		"AccountingStorageTRES=gres/gpu,gres/" + layout{Cluster: c}.Shared(),
+		"AccountingStorageTRES=" + tres, licences,
 	}, nil
 }
 

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"cotenant/agent/api"
@@ -223,13 +224,27 @@ func (c *Cluster) startSlurm(ctx context.Context) error {
 	for _, node := range c.allNodes() {
 		err := c.Await(ctx, "slurmd-"+node, func() bool {
 			state, _ := c.Command(ctx, "sinfo", "--noheader", "--nodes="+node, "--format=%T").Output()
-			return strings.TrimSpace(string(state)) == "idle"
+			return slices.Contains([]string{"idle", "reserved"}, strings.TrimSpace(string(state)))
 		})
 		if err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// RestartSlurm stops slurmctld and every slurmd and starts them again, as a change of GRES or plugins needs.
+func (c *Cluster) RestartSlurm(ctx context.Context) error {
+	var problems []error
+	for _, node := range c.allNodes() {
+		problems = append(problems, c.Signal("slurmd-"+node, syscall.SIGTERM))
+	}
+	if err := errors.Join(append(problems, c.Signal("slurmctld", syscall.SIGTERM), os.Remove(c.Log("slurmctld")))...); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
+	defer cancel()
+	return c.startSlurm(ctx)
 }
 
 // StartController starts slurmctld, with the state that an earlier one saved.
@@ -254,9 +269,6 @@ func (c *Cluster) StartSlurmd(node string) error {
 
 // StartAgents starts the agents that are not running.
 func (c *Cluster) StartAgents(ctx context.Context) error {
-	if c.Stock {
-		return errors.New("a sandbox started with --stock has no agent")
-	}
 	for _, node := range c.allNodes() {
 		if c.PID(AgentName(node)) != 0 {
 			continue

@@ -6,7 +6,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
-	"syscall"
 	"testing"
 
 	"cotenant/sandbox/cluster"
@@ -42,16 +41,7 @@ func runMake(t *testing.T, args ...string) (string, error) {
 // restartSlurm makes a change of GRES take effect.
 func (r *rig) restartSlurm() {
 	r.t.Helper()
-	for _, node := range r.NodeNames {
-		must(r.t, r.Signal("slurmd-"+node, syscall.SIGTERM))
-	}
-	must(r.t, r.Signal("slurmctld", syscall.SIGTERM))
-	must(r.t, os.Remove(r.Log("slurmctld")))
-	must(r.t, r.StartController(r.t.Context()))
-	for _, node := range r.NodeNames {
-		must(r.t, r.StartSlurmd(node))
-	}
-	r.await("idle nodes", func() bool { states, _ := r.try("sinfo --noheader --format=%T"); return states == "idle" })
+	must(r.t, r.RestartSlurm(r.t.Context()))
 }
 
 // startInstalledAgent leaves root only the capabilities that the systemd unit does.

@@ -19,6 +19,7 @@ type bench struct {
 	rounds   int
 	jobs     int
 	batches  int
+	policies int
 }
 
 type benchCase struct {
@@ -44,6 +45,7 @@ func main() {
 	flag.IntVar(&b.rounds, "rounds", 200, "timings a side, for latency and mig")
 	flag.IntVar(&b.jobs, "jobs", 1000, "jobs in a batch, for submit, drain, short and calls")
 	flag.IntVar(&b.batches, "batches", 3, "batches a side, for submit, drain and short")
+	flag.IntVar(&b.policies, "policies", 0, "policies in force, the last of which makes a share of the GPU that submit then asks for")
 	flag.Usage = usage
 	flag.Parse()
 	for _, name := range flag.Args() {

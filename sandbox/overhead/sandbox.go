@@ -28,6 +28,13 @@ func (b bench) onSandbox(change func(*cluster.Options), use func(*sandbox) error
 	if options.Products, err = filepath.Abs(b.products); err != nil {
 		return err
 	}
+	if b.policies > 0 {
+		var entries []string
+		for i := range b.policies - 1 {
+			entries = append(entries, fmt.Sprintf("{partition: gpu, account: lab%d, one_gpu: 50%%}", i))
+		}
+		options.Set = []string{"policies=[" + strings.Join(append(entries, "{partition: gpu, one_gpu: 25%}"), ", ") + "]"}
+	}
 	change(&options)
 	c, err := cluster.New(options)
 	if err != nil {

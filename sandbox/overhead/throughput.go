@@ -18,13 +18,17 @@ func (b bench) roomForJobs(o *cluster.Options) {
 // batch, so that both meet the same noise.
 func (b bench) submissions() error {
 	const perTurn = 10
+	gres := "shard:2"
+	if b.policies > 0 {
+		gres = "gpu:1"
+	}
 	return b.onPair(b.roomForJobs, func(p pair) {
 		times := map[*sandbox]timings{}
 		for range b.batches {
 			took, sides := map[*sandbox]time.Duration{}, []*sandbox{p.stock, p.ours}
 			for left := b.jobs; left > 0; left -= perTurn {
 				for _, s := range sides {
-					took[s] += s.time("for i in $(seq %d); do sbatch --quiet --hold --gres=shard:2 --wrap=true || exit; done", min(left, perTurn))
+					took[s] += s.time("for i in $(seq %d); do sbatch --quiet --hold --gres=%s --wrap=true || exit; done", min(left, perTurn), gres)
 				}
 				slices.Reverse(sides)
 			}
