@@ -43,6 +43,8 @@ func (s *Source) sockets() (sockets []string) {
 }
 
 // OwnGrant is the grant of the job that this process is in, or nil.
+//
+// Deprecated: `cotenant env` asks the agents itself.
 func (s *Source) OwnGrant(ctx context.Context) (*share.Grant, error) {
 	var failures []error
 	for _, socket := range s.sockets() {

@@ -56,7 +56,7 @@ func TestRecipes(t *testing.T) {
 			for options := range strings.Lines(r.sh("%s/ruby render.rb", tools)) {
 				got = append(got, batch(r, "--export=NONE "+options, "./holds"))
 			}
-			r.want(strings.Join(got, " "), "0.25/1 0.5/1 1/1 1/1 cpu")
+			r.want(strings.Join(got, " "), "0.25/1 0.5/1 1/1 ", "/1 cpu") // auto's share depends on the jobs before it
 		},
 		"batchspawner": func(r *rig) {
 			r.write("render.py", spawnerOptions)
@@ -70,7 +70,7 @@ func TestRecipes(t *testing.T) {
 			r.want(r.sh("%s/python unchanged.py", tools), "lr=0.1 ran on 0.5")
 		},
 		"Snakemake": func(r *rig) {
-			r.sh("snakemake --slurm --jobs 1 --default-resources slurm_partition=gpu slurm_account=root")
+			r.sh("USER=$(id -un) snakemake --slurm --jobs 1 --default-resources slurm_partition=gpu slurm_account=root")
 			r.want(r.read("model.txt"), "trained on 0.25")
 			r.want(batch(r, "--export=ALL --gpus=1 --ntasks-per-gpu=1 --cpus-per-gpu=2 --mem=1000 --gpu-share=25%",
 				"srun -n1 --cpu-bind=q --cpus-per-gpu=2 ./holds"), "0.25/1")
@@ -97,6 +97,7 @@ func TestLimitsSurviveACleanContainer(t *testing.T) {
 	r.write("lines", here.Replace(recipe(t, "apptainer.conf"))+"bind path = "+r.Path("etc")+":/etc/cotenant\n")
 	r.sh("cat %s/etc/apptainer/apptainer.conf lines >apptainer.conf", home)
 	r.sh("mkdir -p image/{usr,etc,proc,sys,dev,tmp,var/tmp,root,.singularity.d/env} && cp -P /bin /lib /lib64 image/ 2>/dev/null; cp %s image/", r.Path("bin", "gpuload"))
+	r.touch("image/.singularity.d/env/99-base.sh") // as every built image has
 	run := func(options string) string {
 		return fmt.Sprintf(`env - PATH="$PATH" %s/bin/apptainer --config apptainer.conf exec --no-privs --no-mount tmp,home,cwd --pwd / --bind /usr,%s --env LD_LIBRARY_PATH=%s %s image /gpuload`,
 			home, r.machine().Dir(), r.machine().LibDir(), options)
