@@ -99,27 +99,29 @@ end
 
 local function before_site(job, partitions, site)
 	local request = Request.read(job):restored(site)
-	if request:asks_for_gpus() and not request.shares[1] then
-		return { names_gpus = true }
+	if request.shares[1] or next(request.options) and not request:asks_for_gpus() then
+		return size_own_share(request, partitions, site)
 	end
-	return { share = (request.shares[1] or next(request.options)) and size_own_share(request, partitions, site) }
 end
 
-local function after_site(job, partitions, site, earlier)
-	if earlier.share then
-		earlier.share:check_again(policy.place(job, partitions, site), site)
-		return earlier.share
+-- The site's function may have moved the job, or given it a GPU.
+local function after_site(job, partitions, site, share)
+	if share then
+		share:check_again(policy.place(job, partitions, site), site)
+		return share
 	end
-	local request = earlier.names_gpus and Request.read(job)
-	if request and request.options.share then
+	local request = Request.read(job)
+	if request.shares[1] or not request:asks_for_gpus() then
+		return nil
+	end
+	if request.options.share then
 		return size_own_share(request, partitions, site, true)
-	elseif request and request:asks_for_gpus() then
-		local ok, result = pcall(size_gpus, request, partitions, site)
-		if not ok and type(result) == "table" then
-			error(result, 0)
-		end
-		return ok and result or not ok and log_fault(result) -- a fault here must not stop a job that asks for no share
 	end
+	local ok, result = pcall(size_gpus, request, partitions, site)
+	if not ok and type(result) == "table" then
+		error(result, 0)
+	end
+	return ok and result or not ok and log_fault(result) -- a fault here must not stop a job that asks for no share
 end
 
 -- Newer Slurm allows licences only in a job's first component, and none in a list beside alternatives.
@@ -139,12 +141,13 @@ local CHANGEABLE = { "partition", "qos", "account", "tres_per_node", "tres_per_j
 
 -- Returns the job as it will be, or nil if the change leaves its size and place alone.
 local function changed_job(change, record)
-	local nodes = Request.given(change.min_nodes, slurm.NO_VAL)
-	local job = { user_name = record.user_name, het_job_offset = record.het_job_offset, min_nodes = nodes or record.min_nodes, num_tasks = 1 }
-	local differs = nodes
+	local nodes, tasks = Request.given(change.min_nodes, slurm.NO_VAL), Request.given(change.num_tasks, slurm.NO_VAL)
+	local job = { user_name = record.user_name, het_job_offset = record.het_job_offset, min_nodes = nodes or record.min_nodes, num_tasks = tasks or 1 }
+	local differs = nodes or tasks
 	for _, field in ipairs(CHANGEABLE) do
 		job[field], differs = change[field] or record[field], differs or change[field]
 	end
+	job.qos, job.account = Request.blank(job.qos) and record.qos or job.qos, Request.blank(job.account) and record.account or job.account
 	return differs and job
 end
 
@@ -155,10 +158,11 @@ local function check_change(change, record, partitions, site, by_owner)
 		return
 	end
 	local request, place = Request.read(job), policy.place(job, partitions, site)
-	local terms, entry = policy.terms(place, site), request.shares[1]
-	if by_owner and entry then
+	local terms = policy.terms(place, site)
+	for _, entry in ipairs(by_owner and request.shares or {}) do
 		policy.check(terms, gpus.in_reach(place, site, entry.name), entry)
-	elseif by_owner and terms.one_gpu and terms.max_shares[1] and request:one_gpu() and not request:asks_for_several_nodes() then
+	end
+	if by_owner and terms.one_gpu and terms.max_shares[1] and request:one_gpu() and not request:asks_for_several_nodes() then
 		Request.refuse("one GPU means a share there, and a job in the queue cannot be given one. Submit it again.")
 	end
 	local licenses = site.milligpu and takes_licences(job) and policy.with_milligpu(job.licenses, request, place, site)
@@ -180,8 +184,11 @@ local function turn_away(problem)
 	return slurm.ERROR
 end
 
-local function submit(job, partitions, uid, site, site_submit)
-	local ok, result = pcall(before_site, job, partitions, site)
+local function submit(job, partitions, uid, current_table, site_submit)
+	local ok, result = true, nil
+	if not Request.is_plain(job) then
+		ok, result = pcall(before_site, job, partitions, current_table())
+	end
 	if not ok then
 		return turn_away(result)
 	end
@@ -192,7 +199,11 @@ local function submit(job, partitions, uid, site, site_submit)
 	elseif type(verdict) == "number" and verdict ~= slurm.SUCCESS then
 		return verdict
 	end
+	if Request.is_plain(job) then
+		return slurm.SUCCESS
+	end
 	ok, result = pcall(function()
+		local site = current_table()
 		local share = after_site(job, partitions, site, result)
 		count_for_limits(job, partitions, site)
 		return share
@@ -223,10 +234,10 @@ function cotenant.around(site_submit, table_path, pack_dir)
 		return not ran and error(verdict, 0) or verdict
 	end)
 	return function(job, partitions, uid)
-		if modifying or Request.is_plain(job) then
+		if modifying then
 			return site_submit(job, partitions, uid)
 		end
-		return submit(job, partitions, uid, current_table(), site_submit)
+		return submit(job, partitions, uid, current_table, site_submit)
 	end
 end
 

@@ -90,14 +90,23 @@ local function add_memory(share, site, whole, mib, cpus)
 		return
 	end
 	local most_per_cpu = least_per_cpu("max_mem_per_cpu", share.place, site)
-	job.min_mem_per_node = math.max(math.floor(math.min(mib, (most_per_cpu or NO_LIMIT) * cpus)), 1)
+	mib = math.min(mib, (most_per_cpu or NO_LIMIT) * cpus)
+	local _, tasks = tasks_of(share.request)
+	if share.imposed and per_cpu and not whole.mib and tasks > 1 then
+		-- The script's steps may run side by side, and each would take all of a memory that is for the node.
+		local threads = share.kinds[1].threads
+		local used = math.min(threads, given(job.threads_per_core, slurm.NO_VAL16) or threads)
+		job.min_mem_per_cpu = math.max(math.floor(mib / (math.ceil(own_cpus(share.request) / used) * threads)), 1)
+	else
+		job.min_mem_per_node = math.max(math.floor(mib), 1)
+	end
 end
 
 -- Applies --cpus-per-gpu and --mem-per-gpu, which count once.
 function host.count_once(request, per_gpu)
 	if per_gpu.cpus then
-		set_cpus(request, per_gpu.cpus)
-		request.job.pn_min_cpus = math.max(per_gpu.cpus, given(request.job.pn_min_cpus, slurm.NO_VAL16) or 1)
+		local _, on_node = tasks_of(request)
+		set_cpus(request, math.ceil(per_gpu.cpus / on_node) * on_node) -- beside --gpus, Slurm holds only to a count for each task
 	end
 	if per_gpu.mib then
 		request.job.min_mem_per_node = per_gpu.mib

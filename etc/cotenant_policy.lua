@@ -8,9 +8,19 @@ local NO_LIMIT = {}
 
 local policy = {}
 
+-- Slurm takes an empty name for none.
+local function named(text)
+	return not Request.blank(text) and text or nil
+end
+
+local function partition_of_reservation(job)
+	local reservation = named(job.reservation) and (slurm.reservations or NO_LIMIT)[job.reservation:match("[^,]*")]
+	return reservation and named(reservation.partition)
+end
+
 local function partitions_of(job, partitions)
-	local names, list = job.partition, {}
-	if Request.blank(names) then
+	local names, list = named(job.partition) or partition_of_reservation(job), {}
+	if not names then
 		for name, partition in pairs(partitions) do
 			names = partition.flag_default == 1 and name or names
 		end
@@ -28,9 +38,9 @@ end
 
 -- Returns a job's partitions, account and QOS as Slurm will fill them in, and the limits that go with them.
 function policy.place(job, partitions, site)
-	local account = (job.account or job.default_account or ""):lower()
+	local account = (named(job.account) or job.default_account or ""):lower()
 	local association = association_of(job, site, account)
-	local qos = (job.qos or job.default_qos or association.only_qos or account ~= "" and "normal" or ""):lower()
+	local qos = (named(job.qos) or job.default_qos or association.only_qos or account ~= "" and "normal" or ""):lower()
 	local of_qos = site.qos or NO_LIMIT
 	local place = {
 		partitions = partitions_of(job, partitions), records = {}, is_settled = not Request.blank(job.partition),
@@ -88,9 +98,10 @@ function policy.check(terms, kinds, entry)
 end
 
 local function milligpu_of(request, place, site)
-	local entry, milli = request.shares[1], 1000 * request:gpu_count()
-	for _, kind in ipairs(entry and gpus.in_reach(place, site, entry.name) or {}) do
-		if not entry.type or entry.type:lower() == kind.type:lower() then
+	local milli = 1000 * request:gpu_count()
+	for _, entry in ipairs(request.shares) do
+		local kinds = gpus.in_reach(place, site, entry.name)
+		for _, kind in ipairs(entry.type and gpus.of_type(kinds, entry.type) or kinds) do
 			milli = math.max(milli, math.floor(1000 * (entry.count or 1) / kind[entry.name]) * request:nodes())
 		end
 	end

@@ -112,7 +112,11 @@ end
 
 function Request:asks_for_several_nodes()
 	local named = self.job.req_nodes or ""
-	return self:nodes() > 1 or (given(self.job.max_nodes, slurm.NO_VAL) or 1) > 1 or named:find(",") or named:find("%[[^%]]*%-")
+	return self:nodes() > 1 or named:find(",") or named:find("%[[^%]]*%-")
+end
+
+function Request:allows_several_nodes()
+	return self:asks_for_several_nodes() or (given(self.job.max_nodes, slurm.NO_VAL) or 1) > 1
 end
 
 -- Tells whether the job asks for whole GPUs, if only through --ntasks-per-gpu.
@@ -207,7 +211,8 @@ function Request:check_share()
 	if not entry and not options.share then
 		refuse("--gpu-%s is for a job with a GPU share. Add one, as in --gpu-share=25%%, or leave the option out.", (next(options)))
 	elseif self.gpus[1] and (entry or not self:one_gpu()) then
-		refuse("a job takes a share of a GPU or whole GPUs, not both. Leave out --gres=gpu and --gpus, or the share.")
+		refuse("a job takes a share of a GPU or whole GPUs, not both. Leave out --gres=gpu and --gpus, or the share, " ..
+			"which may come from a variable such as SBATCH_GPU_SHARE.")
 	elseif self.shares[2] then
 		refuse("a job takes one share on each node. Ask for one kind, as in --gres=shard:2.")
 	elseif entry and (entry.unreadable or entry.count and entry.count < 1) then

@@ -86,7 +86,8 @@ end
 -- run it keeps the GPU, unless max_share forbids that.
 function Share.by_policy(request, place, site, terms)
 	local one = terms.one_gpu and request:one_gpu()
-	if not one or not one.in_all and request:asks_for_several_nodes() then
+	local options, binds = request.options, terms.max_shares[1]
+	if not one or not one.in_all and (request:asks_for_several_nodes() or request:allows_several_nodes() and not binds) then
 		return nil
 	end
 	local ok, result = pcall(function()
@@ -100,10 +101,10 @@ function Share.by_policy(request, place, site, terms)
 		return result
 	elseif type(result) ~= "table" then
 		error(result, 0)
-	elseif terms.max_shares[1] then
+	elseif binds or options.mode or options.limit or options.grow then
 		refuse("one GPU means a share here, but %s", result.refusal)
 	end
-	slurm.log_user("cotenant: one GPU means a share here, but the job keeps a whole one: %s", result.refusal)
+	slurm.log_user("cotenant: one GPU means a share here, but the job keeps a whole one%s: %s", terms.limit and ", with no cap" or "", result.refusal)
 end
 
 function Share:apply(site)
@@ -133,14 +134,16 @@ function Share:explain()
 	local sentences = {}
 	if self.imposed then
 		sentences[1] = ("one GPU means a share here: this job gets %s."):format(held)
-		sentences[2] = terms.max_shares[1] and ("The most is --gpu-share=%s."):format(terms.max_shares[1].text)
-			or "For a whole GPU, add --gpu-share=100%."
+		local most = policy.exceeded(terms, self.kinds, { name = entry.name, count = entry.count + 1 })
+		sentences[2] = most and "That is the most." or terms.max_shares[1] and ("The most is --gpu-share=%s."):format(terms.max_shares[1].text)
+			or ("For %s, add --gpu-share=100%%."):format(terms.limit and "all of a GPU's memory" or "a whole GPU")
 	elseif options.share and not self.past.sized and (self.amount.mib or percent ~= ("%.3g%%"):format(100 * self.amount.fraction)) then
 		sentences[1] = ("--gpu-share=%s becomes %s."):format(options.share, held)
 	end
 	local own_limit = options.limit and Request.read_amount(options.limit).fraction
 	if terms.limit and not (own_limit and own_limit <= terms.limit) then
-		sentences[#sentences + 1] = ("The site caps this job's compute at %.3g%% of the GPU."):format(100 * terms.limit)
+		sentences[#sentences + 1] = ("The site %s this job's compute at %.3g%% of the GPU."):format(
+			self.place.partitions[2] and "may, by its partition, cap" or "caps", 100 * terms.limit)
 	end
 	return sentences[1] and table.concat(sentences, " ")
 end
@@ -155,16 +158,16 @@ local function describe_options(options)
 end
 
 function Share:accepted(job)
-	local line, terms, options = self:explain(), self.terms, describe_options(self.request.options)
+	local line, terms, place, options = self:explain(), self.terms, self.place, describe_options(self.request.options)
 	if line then
 		slurm.log_user("cotenant: %s", line)
 	end
 	if (job.het_job_offset or slurm.NO_VAL) ~= slurm.NO_VAL
-		or options ~= "" and (self.request:asks_for_several_nodes() or (given(job.num_tasks, slurm.NO_VAL) or 1) > 1) then
+		or options ~= "" and (self.request:allows_several_nodes() or (given(job.num_tasks, slurm.NO_VAL) or 1) > 1) then
 		auto.mark(job, "options", options)
 	end
-	if (terms.mode or terms.limit) and not self.place.partitions[2] then -- for a node whose own settings lack the policy
-		auto.mark(job, "policy", ("mode=%s limit=%g"):format(terms.mode or "-", terms.limit or 0))
+	if (terms.mode or terms.limit) and not place.partitions[2] then -- for a node whose own settings lack the policy
+		auto.mark(job, "policy", ("mode=%s limit=%g in=%s/%s/%s"):format(terms.mode or "-", terms.limit or 0, place.partitions[1], place.qos, place.account))
 	end
 	self.past:accepted(job)
 end

@@ -122,6 +122,11 @@ static int gpus_in(const char *name)
 	return !value ? 0 : strchr(value, ',') ? 2 : count_of(value);
 }
 
+int cli_gpus_per_socket(void)
+{
+	return gpus_in("gpus-per-socket");
+}
+
 enum gpu_request cli_gpus(void)
 {
 	bool per_task = gpus_in("gpus-per-task") || gres_read(cli_get("tres-per-task")).gpus;

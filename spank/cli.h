@@ -30,6 +30,7 @@ void gres_append(char *list, const char *prefix, const char *entry);
 /* What the options ask for of whole GPUs. */
 enum gpu_request { NO_GPU, ONE_GPU_A_NODE, SEVERAL_GPUS };
 enum gpu_request cli_gpus(void);
+int cli_gpus_per_socket(void);
 
 /* Unsets every option that asks for GPUs or counts per GPU, but for --gres. */
 void cli_drop_gpus(long nodes);

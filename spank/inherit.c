@@ -7,7 +7,6 @@
 
 #define NAME_MAX_BYTES 256
 #define PER_NODE "SLURM_MEM_PER_NODE"
-#define PER_CPU "SLURM_MEM_PER_CPU"
 #define PER_GPU "SLURM_MEM_PER_GPU"
 
 static const char *find_variable(const char *prefix)
@@ -60,13 +59,32 @@ void forget_parent_request(void)
 		forget_parent_memory();
 }
 
+static bool components_differ_in_memory(int components)
+{
+	int per_node = 0;
+
+	for (int i = 0; i < components; i++) {
+		char name[NAME_MAX_BYTES];
+
+		snprintf(name, sizeof name, PER_NODE "_HET_GROUP_%d", i);
+		per_node += getenv(name) != NULL;
+	}
+	return per_node > 0 && per_node < components;
+}
+
+/* srun hands one component's variables on to the next. A step that is told no memory gets its own component's. */
+void keep_components_apart(void)
+{
+	if (!getenv("SLURM_HET_SIZE"))
+		return;
+	unsetenv("SLURM_SHARDS_ON_NODE");
+	if (components_differ_in_memory(atoi(getenv("SLURM_HET_SIZE"))))
+		forget_parent_memory();
+}
+
 /* Mends only what srun would otherwise refuse as "mutually exclusive". */
 void keep_one_kind_of_memory(void)
 {
-	if (getenv("SLURM_HET_SIZE") && find_variable(PER_NODE "_HET_GROUP_") && find_variable(PER_CPU "_HET_GROUP_")) {
-		unsetenv(PER_NODE); /* these are the first component's, which has its own as well */
-		unsetenv(PER_CPU);
-	}
 	for (char **entry = environ; entry && *entry; entry++) {
 		char twin[NAME_MAX_BYTES];
 

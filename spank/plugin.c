@@ -22,10 +22,12 @@ static void start_client(int argc, char **argv)
 {
 	client.command = spank_context() == S_CTX_LOCAL ? SRUN : strstr(program_invocation_short_name, "salloc") ? SALLOC : SBATCH;
 	client.has_policies = strcmp(argument(argc, argv, "policies=", "off"), "on") == 0;
-	if (client.command == SRUN)
+	if (client.command == SRUN) {
+		keep_components_apart();
 		keep_one_kind_of_memory();
-	else
+	} else {
 		forget_parent_request();
+	}
 	options_read_twins(client);
 }
 

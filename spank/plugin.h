@@ -41,6 +41,7 @@ void submit_prepare(spank_t spank, struct client client);
 bool shows_share(void);
 void forget_parent_request(void);
 void forget_parent_memory(void);
+void keep_components_apart(void);
 void keep_one_kind_of_memory(void);
 
 /* call.c: one call to the agent. The caller frees what these return, which is NULL after a failure. */

@@ -87,7 +87,7 @@ static void count_once(void)
 	cli_drop_gpus(nodes);
 	long tasks = cli_number("ntasks-per-node") ? cli_number("ntasks-per-node") : (cli_number("ntasks") + nodes - 1) / nodes;
 
-	if (cpus && cpus >= tasks && !cli_get("cpus-per-task"))
+	if (cpus && cpus % (tasks ? tasks : 1) == 0 && !cli_get("cpus-per-task"))
 		cli_set_number("cpus-per-task", cpus / (tasks ? tasks : 1));
 	if (cpus > cli_number("mincpus"))
 		cli_set_number("mincpus", cpus);
@@ -97,8 +97,10 @@ static void count_once(void)
 static bool policy_may_apply(void)
 {
 	const char *nodes = cli_get("nodes");
+	const char *named = cli_get("nodelist");
+	bool one_node = (!nodes || strcmp(nodes, "1") == 0) && !(named && strpbrk(named, ",[/"));
 
-	return (!nodes || strcmp(nodes, "1") == 0 || cli_get("gpus")) && !cli_get("clusters") && !cli_get("gpu-freq");
+	return (one_node || cli_get("gpus")) && !cli_get("clusters") && !cli_get("gpu-freq");
 }
 
 static void prepare_job(spank_t spank, struct client client)
@@ -170,6 +172,10 @@ static void prepare_step(void)
 		return;
 	struct gres_list held = ask_for_job(&nodes), asked = gres_read(cli_get("gres"));
 
+	if (held.has_share && cli_gpus_per_socket() == 1) { /* the job has one on the node */
+		cli_reset("gpus-per-socket");
+		gpus = cli_gpus();
+	}
 	/* A step that asks for more would be refused in a job with one GPU too. */
 	if (!held.has_share || (gpus == SEVERAL_GPUS && !(cli_get("ntasks-per-gpu") && nodes > 1)))
 		return;

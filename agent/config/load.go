@@ -79,6 +79,9 @@ func checkNothingIsDropped(text []byte) error {
 	if documents.Decode(&second) == nil && len(second) > 0 {
 		return errors.New("settings after a second --- would be ignored: remove that line")
 	}
+	if err := checkPolicyNames(text); err != nil {
+		return err
+	}
 	known := map[string]any{}
 	if err := mapstructure.Decode(Defaults(), &known); err != nil {
 		return err

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"go.yaml.in/yaml/v3"
+
 	"cotenant/agent/internal/policy"
 )
 
@@ -52,6 +54,41 @@ func checkPolicyForm(value any) error {
 		}
 	}
 	return nil
+}
+
+// checkPolicyNames finds a key given twice in different case, and a name that YAML reads as another, as 0123 is 83.
+func checkPolicyNames(text []byte) error {
+	var file map[string]yaml.Node
+	_ = yaml.Unmarshal(text, &file) // its form is checked elsewhere
+	for key, list := range file {
+		var entries []map[string]yaml.Node
+		if !strings.EqualFold(key, "policies") || list.Decode(&entries) != nil {
+			continue
+		}
+		for i, entry := range entries {
+			seen := map[string]bool{}
+			for key, value := range entry {
+				if key = strings.ToLower(key); seen[key] {
+					return fmt.Errorf("policies[%d].%.60s is given twice: keep one", i, key)
+				}
+				seen[key] = true
+				if name := misread(&value); name != "" && slices.Contains([]string{"partition", "qos", "account"}, key) {
+					return fmt.Errorf("policies[%d].%s: %.40s would be read as a number or date: put it in quotes", i, key, name)
+				}
+			}
+		}
+	}
+	return nil
+}
+
+func misread(names *yaml.Node) string {
+	for _, name := range append(names.Content, names) {
+		var read any
+		if name.Kind == yaml.ScalarNode && name.Decode(&read) == nil && read != nil && fmt.Sprint(read) != name.Value {
+			return name.Value
+		}
+	}
+	return ""
 }
 
 func validatePolicies(policies policy.List) []error {

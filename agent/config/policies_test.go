@@ -32,6 +32,8 @@ func TestLaterPoliciesWinKeyByKey(t *testing.T) {
 func TestAWrongPolicyIsRefusedWithItsKeyAndCure(t *testing.T) {
 	for text, want := range map[string]string{
 		`{partition: a, one_gpu: 25%}`:                                    "must be a list",
+		`[{partition: a, Partition: b, limit: 5%}]`:                       "policies[0].partition is given twice",
+		`[{account: [12, 0123], limit: 5%}]`:                              "0123 would be read as a number or date: put it in quotes",
 		`[class]`:                                                         "policies[0] must be keys",
 		`[{one_gpu: 25%}]`:                                                "policies[0] names no jobs",
 		`[{partition: a}]`:                                                "policies[0] sets nothing",

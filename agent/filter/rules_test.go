@@ -19,6 +19,7 @@ const askScript = `
 	slurm = {SUCCESS = 0, ERROR = -1, ESLURM_ACCOUNTING_POLICY = 2050,
 		 NO_VAL = 4294967294, NO_VAL16 = 65534, log_error = function(format, ...) said = "FAULT " .. format:format(...) end,
 		log_user = function(format, ...) said = format:format(...) end}
+	slurm.reservations = {lab = {partition = "class"}}
 	local partitions = {p = {flag_default = 1}, lean = {}, class = {}, mixed = {}, half = {}, few = {max_cpus_per_node = 16}, small = {qos = "small"},
 		alone = {max_share = 0}, percpu = {def_mem_per_cpu = 1000}}
 	function slurm_job_modify(change) return slurm_job_submit(change, partitions, 7) end
@@ -111,7 +112,7 @@ func TestPolicies(t *testing.T) {
 		`ntasks_per_tres=2, num_tasks=2`:     "gres/shard:2 4 32000 1" + told,
 		one + `partition="mps"`:              "gres/mps:25 8 32000" + told,
 		one + `partition="v100"`:             "gres/shard:8 32 128000 | 100% of a GPU",
-		one + `partition="mixed"`:            "gres/shard:mig:2 8 32000 [cotenant-policy: mode=mig limit=0] | 19.0G",
+		one + `partition="mixed"`:            "gres/shard:mig:2 8 32000 [cotenant-policy: mode=mig limit=0 in=mixed//] | 19.0G",
 		one + `partition="lean,p"`:           quarter + told,
 		one + `env={share="100%"}`:           "gres/shard:8 32 128000",
 		one + `env={limit="10%"}`:            quarter + told,
@@ -124,7 +125,16 @@ func TestPolicies(t *testing.T) {
 		one + `site=function(j) return j.tres_per_node:find("gpu") and 0 or 7 end`: quarter + told,
 		one + `site=function() return 7 end`:                                       "refused",
 
+		`site=function(j) j.tres_per_node = "gres/gpu:1" end`:                   quarter + told,
+		one + `reservation="lab"`:                                               quarter + " | The most is --gpu-share=30%.",
+		one + `partition="class", max_nodes=2`:                                  quarter + " 2 | The most is",
+		one + `account="", default_account="large"`:                             "gres/shard:6 24 96000" + told,
+		one + `env={mode="mig"}`:                                                "refused | needs a GPU in MIG mode",
+		`partition="class", change={tres_per_node="gres/shard:1,gres/shard:8"}`: "refused | or less",
+		`partition="class", tres_per_task="gres/gpu:1", change={num_tasks=1}`:   "refused | Submit it again",
+
 		// Untouched.
+		one + `max_nodes=2`:                       "gres/gpu:1 2",
 		one + `partition="lean"`:                  "gres/gpu:1",
 		one + `default_account="Staff"`:           "gres/gpu:1",
 		one + `min_nodes=2`:                       "gres/gpu:1",
@@ -145,7 +155,7 @@ func TestPolicies(t *testing.T) {
 		one + `partition="half", features="ib"`: "gres/gpu:1 | may have no shared GPU",
 		one + `partition="class", shared=0`:     "refused | --exclusive",
 
-		one + `partition="class", account="large"`:                      "gres/shard:3 12 48000 | The most is --gpu-share=30%.",
+		one + `partition="class", account="large"`:                      "gres/shard:3 12 48000 | That is the most.",
 		`partition="class", env={share="30%"}`:                          "gres/shard:3 12 48000 | becomes 37.5%",
 		`partition="class", env={share="40%"}`:                          "refused | --gpu-share=30% or less",
 		`partition="p,class", env={share="40G"}`:                        "refused | --gpu-share=30% or less",
@@ -156,8 +166,8 @@ func TestPolicies(t *testing.T) {
 		one + `partition="lean", change={partition="class"}`:            "refused | Submit it again",
 		`partition="class", change={tres_per_node="gres/shard:3"}`:      "gres/shard:3",
 
-		`account="course", env={share="25%", limit="50%"}`: quarter + " [cotenant-policy: mode=- limit=0.25] | caps this job's compute at 25%",
-		`qos="EXAM", env={share="25%", limit="20%"}`:       quarter + " [cotenant-policy: mode=- limit=0.25]",
+		`account="course", env={share="25%", limit="50%"}`: quarter + " [cotenant-policy: mode=- limit=0.25 in=p/exam/course] | caps this job's compute at 25%",
+		`qos="EXAM", env={share="25%", limit="20%"}`:       quarter + " [cotenant-policy: mode=- limit=0.25 in=p/exam/]",
 	})
 }
 

@@ -79,7 +79,7 @@ func setMode(j *roster.Job, allocation int, mode share.Mode, reason string) {
 
 func (n *Node) limitShare(j *roster.Job, in arrival) error {
 	a := j.Allocation()
-	terms := in.marks.Policy.Under(j.Settings.Policies.For(j.Partition, j.QOS, j.Account))
+	terms := in.marks.Policy.For(j.Partition, j.QOS, j.Account).Under(j.Settings.Policies.For(j.Partition, j.QOS, j.Account))
 	choice, err := moderule.Choose(moderule.Inputs{
 		Job: moderule.Job{
 			Asked: j.Request.Mode, Limit: terms.Ceiling(j.Request.Limit), GRES: a.GRES, Share: a.Share,

@@ -23,8 +23,23 @@ func parseOptions(text string) *share.Options {
 	return &share.Options{Mode: values["mode"], Limit: values["limit"], Grow: values["grow"] != "", Interposer: values["interposer"]}
 }
 
-func parseTerms(text string) (terms policy.Terms) {
+// MarkedPolicy is the mode and limit that the filter found for a job.
+type MarkedPolicy struct {
+	policy.Terms
+	place string
+}
+
+// For is empty if the job has since moved to another partition, QOS or account.
+func (m MarkedPolicy) For(partition, qos, account string) policy.Terms {
+	if !strings.EqualFold(m.place, partition+"/"+qos+"/"+account) {
+		return policy.Terms{}
+	}
+	return m.Terms
+}
+
+func parseTerms(text string) (terms MarkedPolicy) {
 	values := markedValues(text)
+	terms.place = values["in"]
 	terms.Mode, _ = share.ParseMode(values["mode"])
 	if limit, _ := strconv.ParseFloat(values["limit"], 64); limit > 0 && limit <= 1 {
 		terms.Limit = policy.Percent(limit)

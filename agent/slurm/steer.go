@@ -10,7 +10,6 @@ import (
 	"strings"
 	"time"
 
-	"cotenant/agent/internal/policy"
 	"cotenant/agent/share"
 )
 
@@ -23,7 +22,7 @@ type Marks struct {
 	Advice *MarkedAdvice
 
 	Options *share.Options // the job's own, where its steps may bring another component's, or none
-	Policy  policy.Terms   // the mode and limit of its policy when it was submitted
+	Policy  MarkedPolicy   // the mode and limit of its policy when it was submitted
 
 	HeldUntil time.Time // the start time that the filter gave it, for the co-scheduler to have a say
 	Mode      string    // its --gpu-mode, if it was held

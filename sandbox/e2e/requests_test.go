@@ -132,6 +132,14 @@ func TestAShareLeaksIntoNoOtherJob(t *testing.T) {
 		r.wantOutput("cat "+job+".out", c[2])
 	}
 
+	r.write("job", "#!/bin/sh\n#SBATCH -n1 -p class -G1\n#SBATCH hetjob\n#SBATCH -n1 -G1\nsrun true : true && ! srun --het-group=1 printenv SLURM_SHARDS_ON_NODE\n")
+	across := r.sh("%s", "sbatch --parsable -o %j.out job 2>&1 | tail -n 1")
+	r.sh("salloc -n1 -p class -G1 : -n1 srun true : true")
+	r.finish(across, "COMPLETED")
+	r.sh("srun --gpus-per-task=1 --ntasks-per-node=1 -w %s true", strings.Join(r.NodeNames, ","))
+	r.sh("salloc -p class -G1 -n2 --cpus-per-gpu=5 srun -n5 --gpus-per-socket=1 --sockets-per-node=1 true")
+	r.finish(r.submit("-p class --gres=gpu:1 -N1 -n2", `meet() { srun --exact -n1 --gres=none sh -c "touch $1; until [ -e $2 ]; do sleep 0.1; done"; }; meet x y & meet y x`), "COMPLETED")
+
 	r.write("child", "#!/bin/sh\n#SBATCH -o /dev/null\nsrun ./holds >$1 2>&1\n")
 	r.submit("--gpu-share=25% --gpu-limit=30%", "sbatch child a; sbatch --mem-per-cpu=50M child b; sbatch --gres=gpu:1 child c")
 	r.submit("", "sbatch -p class -G1 child d")
