@@ -127,7 +127,9 @@ function host.add(share, site, per_gpu)
 		cpus, mib, threads_each = math.min(cpus, own), math.min(mib, own_mib), math.max(threads_each, each)
 	end
 	local per_cpu = given(job.min_mem_per_cpu)
-	if per_cpu then -- each CPU that we add brings this much
+	if per_cpu and per_cpu > (least_per_cpu("max_mem_per_cpu", share.place, site) or NO_LIMIT) then
+		cpus = 1 -- Slurm multiplies the job's CPUs until they bring that much
+	elseif per_cpu then -- each CPU that we add brings this much
 		cpus = math.min(cpus, math.floor((whole.cpus and most_mib or mib) / per_cpu / threads_each))
 	end
 	local asked, chosen = own_cpus(request)

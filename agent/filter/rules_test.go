@@ -21,7 +21,7 @@ const askScript = `
 		log_user = function(format, ...) said = format:format(...) end}
 	slurm.reservations = {lab = {partition = "class"}}
 	local partitions = {p = {flag_default = 1}, lean = {}, class = {}, mixed = {}, half = {}, few = {max_cpus_per_node = 16}, small = {qos = "small"},
-		alone = {max_share = 0}, percpu = {def_mem_per_cpu = 1000}}
+		alone = {max_share = 0}, percpu = {def_mem_per_cpu = 1000, max_mem_per_cpu = 2000}}
 	function slurm_job_modify(change) return slurm_job_submit(change, partitions, 7) end
 	slurm_job_submit = dofile("../../etc/cotenant_filter.lua").around(function(job) return job.site and job.site(job) or 0 end, %s)
 	function try(job)
@@ -192,6 +192,7 @@ func TestAShareIsLikeASmallGPU(t *testing.T) {
 		half + `account="lab"`:                                    "gres/shard:4 6 64000",
 		half + `account="lab", user_name="bo"`:                    "gres/shard:4 16 100",
 		half + `min_mem_per_cpu=20000`:                            "gres/shard:4 3",
+		half + `min_mem_per_cpu=3000, partition="percpu"`:         "gres/shard:4",
 		half + `partition="mps"`:                                  "gres/mps:50 16 64000",
 		half + `tres_per_node="gres/gpu:a100:1"`:                  "gres/shard:a100:4 16 64000",
 		half + `het_job_offset=1`:                                 "gres/shard:4 16 64000 [cotenant-options: ]",

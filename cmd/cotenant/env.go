@@ -15,6 +15,6 @@ func envCommand() *cobra.Command {
 			"Outside a job with a share, this prints nothing.",
 		Example: `  eval "$(cotenant env)"`,
 		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return jobenv.Print(cmd.Context(), cmd.OutOrStdout()) },
+		RunE:    func(cmd *cobra.Command, _ []string) error { return jobenv.Print(cmd.Context(), cmd.OutOrStdout()) },
 	}
 }
