@@ -66,7 +66,7 @@ func TestEveryWayToRunAJob(t *testing.T) {
 
 	t.Run("requeue", func(t *testing.T) {
 		r := r.in(t)
-		job := r.submit("--gres=shard:2", showLimits+`; [ -n "$SLURM_RESTART_COUNT" ] || gpuload touch=first-run wait=never`)
+		job := r.submit("--gres=shard:2 --requeue", showLimits+`; [ -n "$SLURM_RESTART_COUNT" ] || gpuload touch=first-run wait=never`)
 		r.awaitFiles("first-run")
 		r.sh("scontrol requeue %s", job)
 		r.await("the requeue", func() bool { return r.field(job, "State") == "PENDING" })

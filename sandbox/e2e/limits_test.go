@@ -36,7 +36,7 @@ func TestQuarterOfAGPU(t *testing.T) {
 		"timeslice":              {"mode=timeslice"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := start(t, set(settings...))
+			r := start(t, togetherOnOneGPU, set(settings...))
 			neighbour := r.submit("--gres=shard:2", "gpuload alloc=18G touch=ready busy-until=done")
 			r.awaitFiles("ready")
 			greedy := r.submit("--gres=shard:2", showLimits+"; gpuload "+strings.Repeat("alloc=1G ", 21))
@@ -107,7 +107,7 @@ func TestTwoUsersProgressTogether(t *testing.T) {
 		takeTurns    bool
 	}{{"a daemon each", "", false, true}, {"one server", "", true, false}, {"no such server on this driver", "535", true, true}} {
 		t.Run(c.name, func(t *testing.T) {
-			r := start(t, set("mode=mps", fmt.Sprint("mps.multi_user=", c.multiUser)), func(o *cluster.Options) { o.Driver = c.driver })
+			r := start(t, togetherOnOneGPU, set("mode=mps", fmt.Sprint("mps.multi_user=", c.multiUser)), func(o *cluster.Options) { o.Driver = c.driver })
 			first := r.as(alice).submit("--gres=shard:4", "echo $CUDA_MPS_PIPE_DIRECTORY > pipe; gpuload info busy=50ms touch=a busy-until=done")
 			second := r.as(bob).submit("--gres=shard:4", "gpuload info busy=50ms touch=b busy-until=done")
 			r.awaitFiles("a", "b")

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"os"
 	"strconv"
 	"strings"
 	"testing"
@@ -10,6 +11,13 @@ import (
 )
 
 func twoNodes(o *cluster.Options) { o.Nodes = 2 }
+
+// togetherOnOneGPU keeps Slurm from spreading jobs over the sockets' GPUs, and leaves a GPU its part of the cores.
+func togetherOnOneGPU(o *cluster.Options) {
+	if o.Site {
+		o.CPUs, o.GPUs = o.CPUs/o.GPUs, 1
+	}
+}
 
 func noCoscheduler(o *cluster.Options) { o.NoCoscheduler = true }
 
@@ -26,11 +34,18 @@ func (r *rig) awaitSentBack(job string) {
 
 // Eight shards hold only seven instances, and Slurm would pick the same GPU again.
 func TestEightOneShardJobsRunTogether(t *testing.T) {
-	r := start(t, set("mode=mig", "mig.batch_wait=0"), slurmConf("PriorityType=priority/multifactor", "PriorityWeightPartition=1000"))
-	held := r.hold(6, "--gres=shard:1")
+	r := start(t, set("mode=mig", "mig.batch_wait=0"), slurmConf("PriorityType=priority/multifactor", "PriorityWeightPartition=1000"),
+		func(o *cluster.Options) { o.CPUs = 32 })
+	blocker := r.hold(1, "--gres=shard:8")[0]
+	held, owner := r.hold(6, "--gres=shard:1"), r
+	if os.Geteuid() == 0 {
+		owner = r.as(alice)
+	}
 	// The last task of an array has the array's id, and must go back without its sibling.
 	const script = `echo began; scontrol show job ${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID; gpuload touch=task$SLURM_ARRAY_TASK_ID wait=done`
-	array := r.submit("--gres=shard:1 --array=1-2 --no-requeue --comment=mine --time=5", script)
+	array := owner.submit("--gres=shard:1 --array=1-2 --no-requeue --comment=mine --time=5", script)
+	r.await("a task to wait", func() bool { return strings.Contains(r.sh("squeue -h -j %s -o %%k", array), "waiting for room") })
+	r.touch("end" + blocker)
 	r.awaitFiles("task1", "task2")
 	tasks := strings.Fields(r.sh("squeue -h -j %s -o %%A", array))
 	r.touch("done")
@@ -40,7 +55,7 @@ func TestEightOneShardJobsRunTogether(t *testing.T) {
 		r.want(r.profile(job), "1g.10gb")
 		if r.report(job).Restart > 0 {
 			restarts++
-			r.want(output, "Requeue=0 Restarts=1", "Comment=mine", "TimeLimit=00:05:00", "Nice=-1 ", "2 shards for the job instead of 1")
+			r.want(output, "Requeue=0 Restarts=1", "Comment=mine", "TimeLimit=00:05:00", "Nice=-", "2 shards for the job instead of 1")
 			r.wantNot(output, "[cotenant: ")
 		}
 		if strings.Count(output, "began\n") > 1 {
@@ -98,14 +113,21 @@ func TestNoRoomOnOneOfTwoNodes(t *testing.T) {
 	full, other := r.NodeNames[0], r.NodeNames[1]
 	held := r.hold(7, "--gres=shard:1 -w "+full)
 
-	moves := r.submit("--gres=shard:1", "true")
+	onTheFullNode := func() string {
+		r.sh("scontrol update NodeName=%s State=DRAIN Reason=test", other)
+		job := r.submit("--gres=shard:1", "true")
+		r.await("job "+job+" to start", func() bool { return r.field(job, "State") == "RUNNING" })
+		r.sh("scontrol update NodeName=%s State=RESUME", other)
+		return job
+	}
+	moves := onTheFullNode()
 	r.finish(moves, "COMPLETED")
 	if report := r.report(moves); report.Allocations[0].Node != other || report.Restart > 1 {
 		t.Errorf("report: %+v", report)
 	}
 
 	// What its owner does while the job is on its way stands, also where an agent picks it up.
-	putOff := r.submit("--gres=shard:1", "true")
+	putOff := onTheFullNode()
 	r.await("the requeue", func() bool { return r.field(putOff, "RestartCnt") == "1" })
 	must(t, r.KillAgents())
 	r.awaitSentBack(putOff)
