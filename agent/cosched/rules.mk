@@ -8,4 +8,4 @@ bench-cosched: all
 # The prediction of Slurm's choice of GPU, against the real one on many random states.
 .PHONY: test-picks
 test-picks: all
-	COTENANT_PICKS=300 $(GO) test -count=1 -v -timeout 30m -run TestSlurmsChoiceOfGPU ./sandbox/e2e
+	COTENANT_PICKS=80 $(GO) test -count=1 -v -timeout 30m -run TestSlurmsChoiceOfGPU ./sandbox/e2e

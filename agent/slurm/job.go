@@ -35,6 +35,12 @@ type Job struct {
 	Limit    time.Duration `json:",omitzero"` // 0 if it has none
 	Eligible time.Time     `json:",omitzero"` // the earliest that it may start
 	Accrued  time.Time     `json:",omitzero"` // since when its age counts
+
+	// These say where else it could run.
+	FinishBy    time.Time `json:",omitzero"` // its --deadline
+	Features    string    `json:",omitzero"`
+	Reservation string    `json:",omitzero"`
+	MemoryMiB   int       `json:",omitzero"` // allocated here
 }
 
 // HoldsNodes tells whether the job has its allocation, and is not giving it back.
@@ -68,7 +74,7 @@ var ErrNoJob = errors.New("no such job")
 
 var (
 	headerLine = regexp.MustCompile(`(?m)^JobId=(\d+) (?:ArrayJobId=(\d+) ArrayTaskId=(\S+) (?:ArrayTaskThrottle=\d+ )?|HetJobId=(\d+) HetJobOffset=(\d+) )?JobName=`)
-	detailLine = regexp.MustCompile(`(?m)^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=\d+ GRES=(\S*)`)
+	detailLine = regexp.MustCompile(`(?m)^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+) GRES=(\S*)`)
 	ownerLine  = regexp.MustCompile(`\n   UserId=(.*?)\((\d+)\) GroupId=.*?\((\d+)\)`)
 )
 
@@ -144,6 +150,7 @@ func parseJob(text, node string) (Job, error) {
 		Excluded: fields["ExcNodeList"], Required: fields["ReqNodeList"],
 		Priority: fields.number("Priority"), Nice: fields.number("Nice"), Limit: parseLimit(fields["TimeLimit"]),
 		Eligible: fields.time("EligibleTime"), Accrued: fields.time("AccrueTime"),
+		FinishBy: fields.time("Deadline"), Features: fields["Features"], Reservation: fields["Reservation"],
 	}
 	job.Key = share.Key{JobID: uint32(id), Restart: fields.number("Restarts"), Start: fields.time("StartTime")}
 	job.DisplayID = displayID(header)
@@ -176,7 +183,7 @@ func trustedFields(text string) (fields, error) {
 	needed := []string{
 		"UserId", "Priority", "JobState", "Requeue", "SubmitTime", "StartTime", "Partition", "ReqNodeList", "NumNodes", "MinCPUsNode",
 	}
-	for _, first := range append(needed, "RunTime", "AccrueTime") {
+	for _, first := range append(needed, "RunTime", "AccrueTime", "Features", "Reservation") {
 		parts := strings.Split(text, "\n   "+first+"=")
 		if len(parts) > 2 {
 			return nil, ErrAmbiguous
@@ -251,7 +258,7 @@ func (j *Job) readDetails(text, node string) error {
 		if err != nil {
 			return err
 		}
-		holdings, err := parseHoldings(detail[3])
+		holdings, err := parseHoldings(detail[4])
 		if err != nil {
 			return err
 		}
@@ -265,6 +272,7 @@ func (j *Job) readDetails(text, node string) error {
 			return ErrAmbiguous
 		}
 		seen, j.GPUs = true, holdings
+		j.MemoryMiB, _ = strconv.Atoi(detail[3])
 		if j.CPUs, err = parseNumbers(detail[2]); err != nil {
 			return fmt.Errorf("CPU_IDs: %w", err)
 		}

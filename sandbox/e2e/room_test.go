@@ -79,6 +79,12 @@ func TestNoRoom(t *testing.T) {
 	r.sh("scancel %s", cancelled)
 	r.wantNot(r.finish(cancelled, "CANCELLED"), "began")
 
+	requeued := r.submit("--gres=shard:1 --requeue --time=5", "echo began")
+	r.await("time to be paid ahead", func() bool { return len(r.field(requeued, "TimeLimit")) > len("6:00") })
+	r.sh("scontrol requeuehold %s", requeued)
+	r.await("its own limit", func() bool { return r.field(requeued, "TimeLimit") == "5:00" })
+	r.sh("scancel %s", requeued)
+
 	job := r.submit("--gres=shard:1 --comment=mine -p short --time=5", "echo began; scontrol show job $SLURM_JOB_ID; gpuload busy=1ms")
 	r.awaitWaiting(job)
 	r.await("the remark", func() bool { return strings.Contains(r.field(job, "Comment"), "mine [cotenant: waiting for room") })
@@ -89,7 +95,7 @@ func TestNoRoom(t *testing.T) {
 	r.finish(held[0], "COMPLETED")
 	r.sh("scontrol resume %s", job)
 	output := r.finish(job, "COMPLETED")
-	r.want(output, "Restarts=0", "Comment=mine", "kernels=", "time limit was raised")
+	r.want(output, "Restarts=0", "Comment=mine", "kernels=", "time limit was raised", "TimeLimit=00:0")
 	r.wantNot(output, "[cotenant: ", "TimeLimit=00:05:00")
 	r.touch("done")
 	r.wantNothingLeft()

@@ -10,7 +10,12 @@ import (
 
 	"cotenant/agent/internal/roster"
 	"cotenant/agent/jobdir"
+	"cotenant/agent/slurm"
 )
+
+// paidAhead is added to the limit of a job that has not begun, and taken back when it does. It keeps
+// the job from running out of time while the agent is down.
+const paidAhead = 30 * time.Minute
 
 // ledger is what a job's wait has cost it, and what it has been given for that. It is kept in the
 // job's folder, so that it outlives the agent and goes with the run.
@@ -18,6 +23,7 @@ type ledger struct {
 	Since    time.Time     `json:"since"`
 	Covered  time.Duration `json:"covered"`  // how much of the wait has been seen to
 	Added    time.Duration `json:"added"`    // to the job's time limit
+	Limit    time.Duration `json:"limit"`    // as we left it. One that somebody has set since is theirs.
 	Remarked bool          `json:"remarked"` // The job's comment says that it waits.
 
 	refusal error // Slurm's, of the last try to add time
@@ -64,7 +70,7 @@ func (l ledger) owed() time.Duration {
 
 func (l ledger) outcome() string {
 	switch {
-	case l.refusal != nil:
+	case l.refusal != nil && l.owed() > 0:
 		return fmt.Sprintf(" That counts against its time limit, which Slurm refused to raise: %v.", l.refusal)
 	case l.Added > 0:
 		return fmt.Sprintf(" Its time limit was raised by %.0f min.", l.Added.Minutes())
@@ -76,10 +82,14 @@ func (l ledger) outcome() string {
 // keepBooks raises the job's time limit ahead of the wait, and shows in its comment why nothing runs.
 func (q *Room) keepBooks(ctx context.Context, j *roster.Job, w *wait) {
 	remark := !w.Remarked && w.length() >= q.node.Settings().MIG.BatchWait
-	if !remark && w.owed() <= 0 && w.job.JobID != 0 {
+	ahead := time.Duration(0)
+	if w.batchStep && len(j.Nodes) == 1 && !w.job.IsHeterogeneous() && w.job.JobID != 0 {
+		ahead = paidAhead
+	}
+	if !remark && w.owed()+ahead <= 0 && w.job.JobID != 0 {
 		return
 	}
-	err := q.payOwed(ctx, j, w)
+	err := q.payOwed(ctx, j, w, ahead)
 	if err == nil && remark {
 		err = q.slurm.Update(ctx, w.job.DisplayID, w.job.Remark(waitingRemark+" on "+q.node.Name))
 		w.Remarked = err == nil
@@ -92,13 +102,16 @@ func (q *Room) keepBooks(ctx context.Context, j *roster.Job, w *wait) {
 }
 
 // payOwed also renews w.job.
-func (q *Room) payOwed(ctx context.Context, j *roster.Job, w *wait) error {
+func (q *Room) payOwed(ctx context.Context, j *roster.Job, w *wait, ahead time.Duration) error {
 	job, err := q.slurm.Job(ctx, j.JobID, q.node.Name)
 	if err != nil {
 		return err
 	}
 	w.job = job
-	owed := w.owed()
+	if w.Added > 0 && job.Limit != w.Limit { // Whatever was paid ahead has gone with the old limit.
+		w.Added, w.Covered = 0, w.Covered+min(w.owed(), 0)
+	}
+	owed := w.owed() + ahead
 	if owed <= 0 {
 		return nil
 	}
@@ -106,10 +119,23 @@ func (q *Room) payOwed(ctx context.Context, j *roster.Job, w *wait) error {
 		if w.refusal = q.slurm.ExtendTime(ctx, job, owed); w.refusal != nil {
 			return w.refusal
 		}
-		w.Added += owed
+		w.Added, w.Limit = w.Added+owed, job.Limit+owed
 	}
 	w.Covered += owed
 	return nil
+}
+
+// takeBack lowers the job's limit by time that was added and is not needed. It is saved first, since
+// a crash must not make the job lose it twice.
+func (q *Room) takeBack(ctx context.Context, j *roster.Job, w *wait, job slurm.Job, spare time.Duration) error {
+	if spare = min(spare, w.Added); spare <= 0 || job.Limit != w.Limit {
+		return nil
+	}
+	w.Added, w.Covered, w.Limit = w.Added-spare, w.Covered-spare, w.Limit-spare
+	if j.Dir.Exists() {
+		w.save(j)
+	}
+	return q.slurm.ExtendTime(ctx, job, -spare)
 }
 
 // endWait settles a job's wait, also one that began under an earlier agent, and returns its ledger.
@@ -121,15 +147,19 @@ func (q *Room) endWait(ctx context.Context, j *roster.Job) ledger {
 	if w == nil {
 		w = &wait{ledger: openLedger(j)}
 	}
-	if w.Remarked || w.length() >= time.Second {
-		if err := q.payOwed(ctx, j, w); err != nil {
-			j.Log.WithError(err).Warn("the job's wait for room counts against its time limit")
+	if w.Remarked || w.Added > 0 || w.length() >= time.Second {
+		err := q.payOwed(ctx, j, w, 0)
+		if err == nil {
+			err = q.takeBack(ctx, j, w, w.job, -w.owed())
+		}
+		if err != nil {
+			j.Log.WithError(err).Warn("the job's time limit does not match its wait for room")
 		}
 		if w.job.Remarks(waitingRemark) {
 			_ = q.slurm.Update(ctx, w.job.DisplayID, w.job.Remark("")) // A stale remark does no harm.
 		}
 	}
-	q.Leave(j)
+	q.forget(j)
 	_ = os.Remove(ledgerPath(j.Dir)) // It goes with the folder anyway.
 	return w.ledger
 }

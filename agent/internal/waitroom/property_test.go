@@ -59,6 +59,9 @@ func (w *world) submit(shards, nodes, priority int, work time.Duration) *modelJo
 	j.DisplayID, j.Partition, j.Batch, j.Nodes = fmt.Sprint(j.JobID), "gpu", true, make([]string, nodes)
 	j.State, j.Requeue, j.Limit = "PENDING", j.mayRequeue, work.Truncate(time.Minute)+time.Minute
 	j.Submit, j.Eligible, j.Accrued = time.Now(), time.Now(), time.Now()
+	if w.chance(20) {
+		j.FinishBy = time.Now().Add(time.Hour)
+	}
 	w.jobs = append(w.jobs, j)
 	return j
 }
@@ -177,6 +180,8 @@ func (w *world) checkQueue() {
 		switch {
 		case j.cancelled && j.State != "CANCELLED":
 			w.t.Fatalf("job %d was cancelled, and is %s", j.JobID, j.State)
+		case j.Restart > 0 && !j.FinishBy.IsZero():
+			w.t.Fatalf("job %d has a deadline, which it may miss in the queue", j.JobID)
 		case j.began > 1:
 			w.t.Fatalf("the script of job %d began twice", j.JobID)
 		case j.State == "PENDING" && j.notBefore.After(time.Now()) && !j.Eligible.Equal(j.notBefore):
@@ -230,7 +235,7 @@ func (w *world) couldStart(j *modelJob, c *modelCard) bool {
 		return false
 	case c == own:
 		return true
-	case w.refuses || len(j.on) > 1 || !j.mayUse(c.node):
+	case w.refuses || len(j.on) > 1 || !j.FinishBy.IsZero() || !j.mayUse(c.node):
 		return false
 	case c.node == own.node: // Slurm passes over the job's own card only for more shards than that has.
 		return w.freeShards(c) > w.freeShards(own)+j.count && w.freeShards(own)+j.count < mostPadding*size.Slices
@@ -306,4 +311,31 @@ func TestALargeJobWaitsOnlyForTheJobsInItsWay(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAWaitOutlastsTheAgentAndLeavesNoSpareTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t, 0, 1, 1, config.Defaults())
+		for range 3 {
+			w.submit(2, 1, 100, 20*time.Minute)
+		}
+		w.second()
+		waiter := w.submit(2, 1, 100, 10*time.Second)
+		for range 5 {
+			w.second()
+		}
+		for range 15 * 60 {
+			time.Sleep(time.Second)
+			for _, j := range w.jobs {
+				w.advance(j)
+			}
+		}
+		w.nodes[0].startAgent()
+		for waiter.began == 0 {
+			w.second()
+		}
+		if spare := waiter.Limit - waiter.used - time.Minute; spare < 0 || spare > time.Minute+time.Second {
+			t.Errorf("after %v, the limit of a job that asked for a minute is %v", waiter.used, waiter.Limit)
+		}
+	})
 }

@@ -168,8 +168,24 @@ func (q *Room) Started(ctx context.Context, j *roster.Job) {
 	}
 }
 
-// Leave hears that a job's run on this node has ended.
+// Leave hears that a job's run on this node has ended. One that somebody else has requeued while it
+// waited gets its own limit and comment back. The caller holds the job's lock.
 func (q *Room) Leave(j *roster.Job) {
+	w := q.waitOf(j)
+	q.forget(j)
+	if w == nil || j.Requeued || w.Added == 0 && !w.Remarked {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), askedWithin)
+	defer cancel()
+	// If these fail, the job keeps some spare time and a stale remark.
+	if job, err := q.slurm.Job(ctx, j.JobID, q.node.Name); err == nil && job.Restart > j.Restart && !job.HoldsNodes() {
+		_ = q.takeBack(ctx, j, w, job, w.Added)
+		_ = q.slurm.Update(ctx, job.DisplayID, job.Remark(""))
+	}
+}
+
+func (q *Room) forget(j *roster.Job) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	delete(q.waits, j)

@@ -5,6 +5,8 @@ import (
 
 	"cotenant/agent/internal/roster"
 	"cotenant/agent/mig"
+	"cotenant/agent/share"
+	"cotenant/agent/slurm"
 )
 
 // A job that is woken for room that its instance does not fit goes back to the queue without end.
@@ -43,6 +45,25 @@ func TestCountToAsk(t *testing.T) {
 	} {
 		if got := countToAsk(c.spaces, c.shards, c.least); got != c.want {
 			t.Errorf("%s: %d", name, got)
+		}
+	}
+}
+
+func TestAnotherNodeMustTakeTheWholeJob(t *testing.T) {
+	job := slurm.Job{AskedCPUs: 2, MemoryMiB: 500}
+	job.Partition = "gpu"
+	for name, change := range map[string]func(*slurm.Node){
+		"":          func(*slurm.Node) {},
+		"memory":    func(n *slurm.Node) { n.FreeMemoryMiB = 499 },
+		"CPUs":      func(n *slurm.Node) { n.FreeCPUs = 1 },
+		"reserved":  func(n *slurm.Node) { n.SetAside = true },
+		"partition": func(n *slurm.Node) { n.Partitions = nil },
+		"instance":  func(n *slurm.Node) { n.Offer.GPUs[0].MIGFits = nil },
+	} {
+		offer := &share.Offer{GPUs: []share.GPUOffer{{MIGSizes: []share.MIGSize{{Shards: 1}}, MIGFits: []int{1}}}}
+		node := slurm.Node{Usable: true, FreeCPUs: 2, FreeMemoryMiB: 500, Partitions: []string{"gpu"}, Offer: offer}
+		if change(&node); hasRoom(node, job, 1) != (name == "") {
+			t.Errorf("%q is misjudged", name)
 		}
 	}
 }

@@ -18,6 +18,8 @@ const (
 	mostPadding = 3
 	// refusedFor is how long the driver may refuse a place that is free before the job gives up on it.
 	refusedFor = 10 * time.Second
+	// staysFor, times the square of its restarts, is how long a job that no other node took is not offered again.
+	staysFor = 20 * time.Second
 	// lookInterval spaces the reads of all nodes. A large cluster adds lookPerNode for each.
 	lookInterval = 3 * time.Second
 	lookPerNode  = 50 * time.Millisecond
@@ -63,6 +65,9 @@ func (q *Room) seekWayOut(ctx context.Context, claim roster.Claim, c *roster.Car
 // findWay also returns the count to ask for on the way to another card.
 func (q *Room) findWay(ctx context.Context, claim roster.Claim, c *roster.Card, w *wait) (way, int) {
 	j, a := claim.Job, claim.Job.AllocationOn(c)
+	if !w.job.FinishBy.IsZero() { // Slurm ends a pending job that can no longer meet its deadline.
+		return stay, 0
+	}
 	// A site that refuses our remark would refuse the changes that move a job too.
 	if movable := w.Remarked && a.GRES == "shard" && len(j.Nodes) == 1 && !w.job.IsHeterogeneous(); movable {
 		count := 0
@@ -71,7 +76,8 @@ func (q *Room) findWay(ctx context.Context, claim roster.Claim, c *roster.Card, 
 		}
 		// Another node costs the job no shards, but Slurm may pick a card with no room there too.
 		r, _ := q.returns.get(j.JobID)
-		if (count == 0 || j.Restart == 0) && !r.Stays && q.others.haveRoom(ctx, q, w.job, a.Count) {
+		stays := r.Stays && time.Since(r.Slept) < time.Duration(j.Restart*j.Restart)*staysFor
+		if (count == 0 || j.Restart == 0) && !stays && q.others.haveRoom(ctx, q, w.job, a.Count) {
 			return otherNode, 0
 		}
 		if count > 0 {
@@ -102,15 +108,10 @@ func (q *Room) leave(ctx context.Context, j *roster.Job, c *roster.Card, w *wait
 		w.leaveAt = time.Now().Add(2 * roundInterval)
 		return err
 	}
-	if w.Added > 0 { // Its next run has its whole time.
-		if err := q.slurm.ExtendTime(ctx, job, -w.Added); err != nil {
-			return err
-		}
-		w.Added, w.Covered = 0, 0
-		w.save(j)
+	if err := q.takeBack(ctx, j, w, job, w.Added); err != nil { // Its next run has its whole time.
+		return err
 	}
-	earlier, _ := q.returns.get(j.JobID)
-	r := returned{Shards: j.AllocationOn(c).Count, Padded: max(count, j.Padded), Excluded: w.way == otherNode, Stays: earlier.Stays}
+	r := returned{Shards: j.AllocationOn(c).Count, Padded: max(count, j.Padded), Excluded: w.way == otherNode}
 	if w.way == stranded {
 		r.GPU, r.Stranded = c.UUID, true
 	}
@@ -179,7 +180,7 @@ type otherNodes struct {
 }
 
 func (o *otherNodes) haveRoom(ctx context.Context, q *Room, job slurm.Job, shards int) bool {
-	if job.Required != "" {
+	if job.Required != "" || job.Reservation != "" {
 		return false
 	}
 	if time.Since(o.read) >= lookInterval+time.Duration(len(o.nodes))*lookPerNode {
@@ -187,13 +188,19 @@ func (o *otherNodes) haveRoom(ctx context.Context, q *Room, job slurm.Job, shard
 		o.read = time.Now()
 	}
 	excluded, _ := slurm.ExpandHosts(job.Excluded)
-	return slices.ContainsFunc(o.nodes, func(node slurm.Node) bool {
-		return node.Name != q.node.Name && !slices.Contains(excluded, node.Name) && hasRoom(node, job, shards)
+	own := slices.IndexFunc(o.nodes, func(node slurm.Node) bool { return node.Name == q.node.Name })
+	return own >= 0 && slices.ContainsFunc(o.nodes, func(node slurm.Node) bool {
+		// Only Slurm can judge a constraint, but a node with the features of this one meets it.
+		alike := job.Features == "" || node.Features == o.nodes[own].Features
+		return alike && node.Name != q.node.Name && !slices.Contains(excluded, node.Name) && hasRoom(node, job, shards)
 	})
 }
 
 func hasRoom(node slurm.Node, job slurm.Job, shards int) bool {
-	if !node.Usable || node.SetAside || node.Offer == nil || node.FreeCPUs < job.AskedCPUs || !slices.Contains(node.Partitions, job.Partition) {
+	if !node.Usable || node.SetAside || node.Offer == nil || !slices.Contains(node.Partitions, job.Partition) {
+		return false
+	}
+	if node.FreeCPUs < job.AskedCPUs || node.FreeMemoryMiB < job.MemoryMiB {
 		return false
 	}
 	return slices.ContainsFunc(node.Offer.GPUs, func(gpu share.GPUOffer) bool {
