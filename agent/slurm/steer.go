@@ -21,8 +21,8 @@ type Marks struct {
 	Use    *MarkedUse
 	Advice *MarkedAdvice
 
-	Options *share.Options // the job's own, where its steps may bring another component's, or none
-	Policy  MarkedPolicy   // the mode and limit of its policy when it was submitted
+	Options *share.Options `json:",omitzero"` // the job's own, where its steps may bring another component's, or none
+	Policy  MarkedPolicy   `json:",omitzero"` // the mode and limit of its policy when it was submitted
 
 	HeldUntil time.Time // the start time that the filter gave it, for the co-scheduler to have a say
 	Mode      string    // its --gpu-mode, if it was held
