@@ -90,6 +90,8 @@ func TestPlan(t *testing.T) {
 	mix := []slurm.Queued{queued(1, "heavy", "a"), queued(2, "light", "b"), queued(3, "heavy", "")}
 	steered := queued(2, "heavy", "")
 	steered.Marks.Steering = &slurm.Steering{Node: "a", Until: epoch.Add(time.Second)}
+	unseen := steered
+	unseen.Reason = "BeginTime"
 	for name, c := range map[string]struct {
 		nodes []slurm.Node
 		jobs  []slurm.Queued
@@ -103,6 +105,7 @@ func TestPlan(t *testing.T) {
 		"another partition":        {two(func(_, b *slurm.Node) { b.Partitions = []string{"other"} }), mix, "", []string{"3:a/a"}},
 		"a drained node":           {two(func(_, b *slurm.Node) { b.Usable = false }), mix, "", []string{"3:a/a"}},
 		"no CPUs left":             {two(func(_, b *slurm.Node) { b.FreeCPUs = 3 }), mix, "", []string{"3:a/a"}},
+		"before Slurm has seen it": {plain, []slurm.Queued{unseen, mix[2]}, "", []string{"3:b/ab"}},
 		"room kept for a steering": {plain, []slurm.Queued{steered, mix[2]}, "", []string{"3:b/ab"}},
 		"by priority, until full": {
 			plain, []slurm.Queued{queued(5, "heavy", ""), queued(4, "heavy", ""), mix[0], mix[1], mix[2]}, "", []string{"3:b/ab", "4:a/a", "5:/"},

@@ -23,7 +23,9 @@ type decision struct {
 func plan(p policy, catalog *Catalog, s snapshot, jobs []slurm.Queued, exclusions map[string]string, visit func(decision) bool) {
 	b := newBoard(p, catalog, s)
 	for i := range s.jobs {
-		if job := &s.jobs[i]; job.Marks.Steering != nil && job.WaitsForRoom() && job.Marks.Steering.Until.After(s.now) {
+		// Until Slurm's next pass, a job that was let go still shows the reason of its hold.
+		job := &s.jobs[i]
+		if aboutToStart := job.WaitsForRoom() || job.Pending() && !wasPassedOver(*job); aboutToStart && job.Marks.Steering != nil && job.Marks.Steering.Until.After(s.now) {
 			b.book(b.describe(*job), job.Marks.Steering.Node)
 		}
 	}

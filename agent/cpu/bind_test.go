@@ -13,6 +13,15 @@ func parse(t *testing.T, list string) cpuset.CPUSet {
 	return set
 }
 
+// Slurm numbers threads in CPU_IDs, even where it counts each core as one CPU.
+func TestCoresThatCountAsCPUs(t *testing.T) {
+	topology := Topology{{Threads: cpuset.New(0, 4)}, {Threads: cpuset.New(1, 5)}, {Threads: cpuset.New(2, 6)}}
+	got := topology.Choose(Want{Allocated: []int{2, 3, 4, 5}, SlurmThreads: 2, CoresAreCPUs: true, Cores: 1, AskedCPUs: 2})
+	if got.Count != 2 || !got.CPUs.Equals(cpuset.New(1, 2, 5, 6)) {
+		t.Errorf("%+v", got)
+	}
+}
+
 func TestChoose(t *testing.T) {
 	topologies := map[string]Topology{}
 	for _, c := range []struct {

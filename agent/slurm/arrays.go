@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -79,14 +80,20 @@ func (c Client) expandArrays(ctx context.Context, rows []Queued) ([]Queued, erro
 // ExclusionsOf gives the ExcNodeList of those of the jobs that are pending, by display id. squeue
 // shows that only in the one of its two formats that lacks AdminComment.
 func (c Client) ExclusionsOf(ctx context.Context, jobs []Queued) (map[string]string, error) {
+	// Tasks that have not been split off share their array's id and record, so the last speaks for all.
+	speaker := map[uint32]string{}
+	for _, job := range jobs {
+		speaker[job.JobID] = job.DisplayID
+	}
 	lists := map[string]string{}
-	for some := range slices.Chunk(jobs, idsInACall) {
-		var ids []string
-		for _, job := range some {
-			ids = append(ids, job.DisplayID)
-		}
+	for ids := range slices.Chunk(slices.Sorted(maps.Values(speaker)), idsInACall) {
 		if err := c.readExclusions(ctx, lists, "--jobs="+strings.Join(ids, ",")); err != nil && !isNoJob(err) {
 			return nil, err
+		}
+	}
+	for _, job := range jobs {
+		if list, pending := lists[speaker[job.JobID]]; pending {
+			lists[job.DisplayID] = list
 		}
 	}
 	return lists, nil

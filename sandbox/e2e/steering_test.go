@@ -141,6 +141,22 @@ func TestASiteThatRefusesChanges(t *testing.T) {
 	r.touch("done")
 }
 
+func TestALongPeriodIsAskedForInParts(t *testing.T) {
+	r := start(t, noCoscheduler, func(o *cluster.Options) { o.Accounting = true })
+	user := r.as(alice)
+	user.sh("srun --gres=shard:1 true")
+	r.await("the summary", func() bool { return strings.HasPrefix(r.sh("sacct -nPX -j 1 -o AdminComment"), "cotenant1(") })
+	must(t, r.KillAgents())
+	must(t, r.Kill("slurmdbd"))
+	r.sh("echo MaxQueryTimeRange=7-0 >> ../etc/slurmdbd.conf")
+	must(t, r.StartSlurmdbd(t.Context()))
+	r.want(user.sh("sacct -S now-30days 2>&1; true"), "Too wide")
+	var jobs []struct{ Name string }
+	if user.decode(&jobs, "jobs", "--since=30d"); len(jobs) != 1 {
+		t.Errorf("%+v", jobs)
+	}
+}
+
 func TestTheAgentStartsOnADynamicNode(t *testing.T) {
 	r := start(t, noCoscheduler, func(o *cluster.Options) { o.NoCgroups = true },
 		slurmConf("MaxNodeCount=8", "TreeWidth=65533", fmt.Sprint("SlurmdPort=", cluster.FreePort())))
