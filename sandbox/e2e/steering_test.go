@@ -152,7 +152,7 @@ func TestALongPeriodIsAskedForInParts(t *testing.T) {
 	must(t, r.StartSlurmdbd(t.Context()))
 	r.want(user.sh("sacct -S now-30days 2>&1; true"), "Too wide")
 	var jobs []struct{ Name string }
-	if user.decode(&jobs, "jobs", "--since=30d"); len(jobs) != 1 {
+	if user.decode(&jobs, "jobs", "-S", "now-30days"); len(jobs) != 1 {
 		t.Errorf("%+v", jobs)
 	}
 }
