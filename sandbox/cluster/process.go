@@ -145,13 +145,14 @@ func (c *Cluster) failure(name, what string) error {
 // Stop ends every process of the sandbox, and removes its cgroups and its directory.
 func (c *Cluster) Stop() error {
 	var left []int
-	gone := poll(stopTimeout, func() bool {
+	killAll := func() bool {
 		left = c.members()
 		for _, pid := range left {
 			_ = syscall.Kill(pid, syscall.SIGKILL)
 		}
-		return len(left) == 0 && c.removeCgroups()
-	})
+		return len(left) == 0
+	}
+	gone := poll(stopTimeout, func() bool { return killAll() && c.removeCgroups() })
 	kept := c.keepLogs()
 	if !gone {
 		return fmt.Errorf("%s is kept, since processes %v or cgroups %v of it remain", c.Dir, left, c.cgroupTrees())
@@ -159,7 +160,13 @@ func (c *Cluster) Stop() error {
 	if c.MadeSlice {
 		_ = syscall.Rmdir(systemSlice) // it stays if another sandbox is in it
 	}
-	return errors.Join(kept, os.RemoveAll(c.Dir))
+	// A process that was between fork and exec can have been missed, and still write files.
+	var removed error
+	poll(stopTimeout, func() bool {
+		removed = os.RemoveAll(c.Dir)
+		return killAll() && removed == nil
+	})
+	return errors.Join(kept, removed)
 }
 
 // keepLogs leaves out the munge key.
