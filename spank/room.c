@@ -106,17 +106,34 @@ void room_task_forked(pid_t task)
 	room.task = task;
 }
 
+/* From Slurm 24.11, a task still has slurmstepd's handlers and mask at this point, and would not hear scancel. */
+static void hear_fatal_signals(sigset_t *mask_before)
+{
+	static const int fatal[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
+	sigset_t heard;
+
+	sigemptyset(&heard);
+	for (size_t i = 0; i < sizeof fatal / sizeof *fatal; i++) {
+		signal(fatal[i], SIG_DFL);
+		sigaddset(&heard, fatal[i]);
+	}
+	sigprocmask(SIG_UNBLOCK, &heard, mask_before);
+}
+
 const char *room_await_grant(bool speaks)
 {
 	/* These warn a program that is not running yet, as with sbatch --signal, and must not end it. */
 	sighandler_t first = signal(SIGUSR1, SIG_IGN), second = signal(SIGUSR2, SIG_IGN);
 	pid_t daemon = getppid();
+	sigset_t mask;
 
+	hear_fatal_signals(&mask);
 	for (long waited = 0; !room.shared->ready && getppid() == daemon; waited += POLL_US) {
 		if (speaks && waited == QUIET_US)
 			say(room.message);
 		usleep(POLL_US);
 	}
+	sigprocmask(SIG_SETMASK, &mask, NULL);
 	signal(SIGUSR1, first);
 	signal(SIGUSR2, second);
 	return room.shared->ready ? room.shared->grant : NULL;

@@ -151,7 +151,8 @@ func (s step) holdsShare(settings site.Settings) (holds, answered bool) {
 		node, _ = client.NodeName(ctx)
 	}
 	job, err := client.Job(ctx, s.request.JobID, node)
-	return err != nil || len(job.CPUs) == 0 || job.HoldsShare(), !slurm.IsAway(err)
+	// A job that has been cancelled shows no GPU any more, and must not start for that.
+	return err != nil || !job.HoldsNodes() || len(job.CPUs) == 0 || job.HoldsShare(), !slurm.IsAway(err)
 }
 
 func (s step) giveUp(settings site.Settings, dir jobdir.Dir, cause error) share.Grant {
