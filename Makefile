@@ -38,14 +38,14 @@ demo: deps
 	@$(MAKE) --no-print-directory -s -j2
 	@bin/cotenant-sandbox run --cpus 16 -- sandbox/demo.sh
 
-# The race detector needs a build of its own, in which optimising SQLite would take a minute.
+# make lint vets the code. The race detector needs a build of its own, in which optimising SQLite would take a minute.
 test:
 	@.ci/deps --test
 	@.ci/fetch-nvidia
 	@$(MAKE) --no-print-directory -s -j2
-	$(GO) test -count=1 -timeout 20m $$($(GO) list ./... | grep -Ev '/sandbox/e2e|/agent/(node|internal/watch)$$')
-	CGO_CFLAGS="$(CGO_CFLAGS) -O0" $(GO) test -count=1 -race ./agent/node ./agent/internal/watch
-	$(GO) test -count=1 -timeout 20m -parallel $(CLUSTERS_AT_ONCE) ./sandbox/e2e
+	$(GO) test -vet=off -count=1 -timeout 20m $$($(GO) list ./... | grep -Ev '/sandbox/e2e|/agent/(node|internal/watch)$$')
+	CGO_CFLAGS="$(CGO_CFLAGS) -O0" $(GO) test -vet=off -count=1 -race ./agent/node ./agent/internal/watch
+	$(GO) test -vet=off -count=1 -timeout 20m -parallel $(CLUSTERS_AT_ONCE) ./sandbox/e2e
 
 # Clusters mostly wait for Slurm's scheduler, so more of them than cores is quicker.
 CLUSTERS_AT_ONCE ?= 5

@@ -94,7 +94,7 @@ func (t *trial) fallsIdle() bool {
 }
 
 func (t *trial) settings() config.Config {
-	return t.Config.ForGPU(t.gpu.UUID, fmt.Sprint("/dev/nvidia", t.gpu.Minor), "")
+	return t.Config.ForCapability(t.gpu.ComputeMajor).ForGPU(t.gpu.UUID, fmt.Sprint("/dev/nvidia", t.gpu.Minor), "")
 }
 
 func (t *trial) reserve() uint64 { return uint64(t.settings().Memory.ContextReserve) }

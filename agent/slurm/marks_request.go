@@ -26,12 +26,12 @@ func parseOptions(text string) *share.Options {
 // MarkedPolicy is the mode and limit that the filter found for a job.
 type MarkedPolicy struct {
 	policy.Terms
-	place string
+	Place string // partition/QOS/account, as they were at submission
 }
 
 // For is empty if the job has since moved to another partition, QOS or account.
 func (m MarkedPolicy) For(partition, qos, account string) policy.Terms {
-	if !strings.EqualFold(m.place, partition+"/"+qos+"/"+account) {
+	if !strings.EqualFold(m.Place, partition+"/"+qos+"/"+account) {
 		return policy.Terms{}
 	}
 	return m.Terms
@@ -39,7 +39,7 @@ func (m MarkedPolicy) For(partition, qos, account string) policy.Terms {
 
 func parseTerms(text string) (terms MarkedPolicy) {
 	values := markedValues(text)
-	terms.place = values["in"]
+	terms.Place = values["in"]
 	terms.Mode, _ = share.ParseMode(values["mode"])
 	if limit, _ := strconv.ParseFloat(values["limit"], 64); limit > 0 && limit <= 1 {
 		terms.Limit = policy.Percent(limit)
