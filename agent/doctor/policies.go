@@ -10,7 +10,8 @@ import (
 
 func checkPolicies(f Facts) Finding {
 	policies := f.Config.Policies
-	hasFilter := f.Conf.Lists("JobSubmitPlugins", "lua") && (f.HasFilter() || !f.Conf.IsController(f.Host))
+	seesScript := f.Conf.IsController(f.Host) && !f.Conf.CopiedFromSlurmctld
+	hasFilter := f.Conf.Lists("JobSubmitPlugins", "lua") && (f.HasFilter() || !seesScript)
 	switch {
 	case f.ConfigErr != nil:
 		return skip("needs the settings")
