@@ -114,7 +114,7 @@ func TestQuickRunPassesAndDisturbsNothing(t *testing.T) {
 			t.Errorf("%s did not run:\n%s", listed.Name, o.output)
 		}
 	}
-	o.want(t, "memory.context", selftest.Passed, contextFigure)
+	o.want(t, "memory.context", selftest.Passed, fmt.Sprintf("context %d MiB", emu.HopperContextBytes>>20))
 	o.want(t, "mps.replies", selftest.Passed, `bogus -> "Unknown command`)
 	o.want(t, "timeslice.shares", selftest.Observed, "--quick")
 	o.want(t, "faults.mps-kill", selftest.Skipped, "--faults")
