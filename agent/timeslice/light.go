@@ -35,15 +35,13 @@ func (h *habits) follow(dt, own, progress float64, job Job) {
 	h.use += (own/dt - h.use) * weight
 	h.speed += (progress/dt - h.speed) * weight
 	h.wanted += (wanted/dt - h.wanted) * weight
-}
 
-// The others lose all the time for which they are held, also the light job's gaps, so that is what it pays for.
-func (h *habits) chargeForGoingFirst(dt float64) {
+	// The others lose all the time for which they are held, also the light job's gaps, so that is what it pays for.
 	cost := 0.0
 	if h.holdsOthers {
 		cost = 1
 	}
-	h.firstFor += (cost - h.firstFor) * (1 - math.Exp(-dt/useMemory))
+	h.firstFor += (cost - h.firstFor) * weight
 	h.holdsOthers = false
 }
 

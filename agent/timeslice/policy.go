@@ -102,7 +102,6 @@ func (f *Fair) Step(elapsed time.Duration, jobs []Job) []Verdict {
 			t.predict(dt, t.Job, f.minQuota, f.maxQuota)
 			t.keepTime(dt)
 			t.follow(dt, t.own, t.progress, t.Job)
-			t.chargeForGoingFirst(dt)
 			t.cost.add(t.own, t.Launches)
 		}
 		f.crowding.judge(dt, tenants)
