@@ -140,11 +140,11 @@ func (q *Room) takeBack(ctx context.Context, j *roster.Job, w *wait, job slurm.J
 
 // endWait settles a job's wait, also one that began under an earlier agent, and returns its ledger.
 func (q *Room) endWait(ctx context.Context, j *roster.Job) ledger {
-	if !hasLedger(q.node, j.JobID) && q.waitOf(j) == nil {
-		return ledger{}
-	}
 	w := q.waitOf(j)
 	if w == nil {
+		if !hasLedger(q.node, j.JobID) {
+			return ledger{}
+		}
 		w = &wait{ledger: openLedger(j)}
 	}
 	if w.Remarked || w.Added > 0 || w.length() >= time.Second {
