@@ -4,6 +4,8 @@ CFLAGS ?= -O2 -g
 CFLAGS += -std=gnu11 -Wall -Wextra -Werror -fstack-protector-strong -D_FORTIFY_SOURCE=2 -D_GNU_SOURCE
 LDFLAGS += -Wl,-z,relro,-z,now
 export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
+# Without the checkout's path in them, programs are reproducible and checkouts share Go's cache.
+export GOFLAGS := -trimpath $(GOFLAGS)
 
 # Other people's software that tests check against: see .ci/fetch-nvidia.
 export COTENANT_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cotenant
@@ -50,6 +52,8 @@ test:
 # Clusters mostly wait for Slurm's scheduler, so more of them than cores is quicker.
 CLUSTERS_AT_ONCE ?= 5
 GOLANGCI_LINT ?= $(COTENANT_CACHE)/bin/golangci-lint
+# Cached findings name files by their full path, so a cache that checkouts share reports another's.
+export GOLANGCI_LINT_CACHE ?= $(abspath build/lint-cache)
 PYTHON_LINT ?= $(COTENANT_CACHE)/python-lint/bin
 
 lint:
