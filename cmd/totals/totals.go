@@ -17,7 +17,7 @@ const (
 	joulesInKWh = 3.6e6
 )
 
-// Totals are those of a group of jobs. docs/reports.md defines them.
+// Totals are those of a group of jobs. docs/summary.md defines them.
 type Totals struct {
 	Name fleet.Text `json:"name"`
 	UUID string     `json:"uuid,omitempty"` // of a GPU
