@@ -197,7 +197,7 @@ func closingLines(j *roster.Job, request api.Request) []string {
 		}
 	}
 	if short := j.Record().Usage.Shortfall; short != nil && toldWhy {
-		lines = append(lines, fmt.Sprintf("for %.0f s %s", short.Seconds, short.HowMuch()))
+		lines = append(lines, fmt.Sprintf("for %s %s", share.FormatSpan(short.Seconds), short.HowMuch()))
 	}
 	a := j.Allocation()
 	if request.Failed && j.Page() == nil && a.MemoryLimit != nil {

@@ -104,3 +104,35 @@ func FormatPercent(fraction float64) string {
 		return fmt.Sprintf("%.0f%%", percent)
 	}
 }
+
+// FormatSpan prints seconds in the unit that suits them, as in "45 s" or "8.3 h".
+func FormatSpan(seconds float64) string {
+	for _, unit := range []struct {
+		name       string
+		from, size float64
+	}{{"days", 2 * 86400, 86400}, {"h", 5400, 3600}, {"min", 90, 60}, {"s", 1, 1}, {"ms", 1e-3, 1e-3}, {"µs", 1e-9, 1e-6}} {
+		if seconds >= unit.from {
+			return FormatNumber(seconds/unit.size) + " " + unit.name
+		}
+	}
+	return "0 s"
+}
+
+// FormatNumber prints at least two significant digits, with commas between thousands.
+func FormatNumber(value float64) string {
+	if value < 0 {
+		if digits := FormatNumber(-value); digits != "0" {
+			return "-" + digits
+		}
+		return "0"
+	}
+	if value < 9.95 {
+		decimals := int(min(1-math.Floor(math.Log10(value)), 6))
+		return strings.TrimSuffix(strings.TrimRight(fmt.Sprintf("%.*f", decimals, value), "0"), ".")
+	}
+	digits := fmt.Sprintf("%.0f", value)
+	for at := len(digits) - 3; at > 0; at -= 3 {
+		digits = digits[:at] + "," + digits[at:]
+	}
+	return digits
+}

@@ -76,17 +76,28 @@ func Clock(seconds float64) string {
 	return clock
 }
 
-// Span prints seconds in the unit that suits them.
-func Span(seconds float64) string {
-	for _, unit := range []struct {
-		name       string
-		from, size float64
-	}{{"days", 2 * 86400, 86400}, {"h", 5400, 3600}, {"min", 90, 60}, {"s", 1, 1}, {"ms", 1e-3, 1e-3}, {"µs", 1e-9, 1e-6}} {
-		if seconds >= unit.from {
-			return Number(seconds/unit.size) + " " + unit.name
-		}
+// Span prints a length of time for a sentence, in the unit that suits it.
+func Span(seconds float64) string { return share.FormatSpan(seconds) }
+
+// GPUs prints an amount of GPUs for a sentence: "38% of a GPU", "1 GPU" or "2.5 GPUs".
+func GPUs(amount float64) string {
+	switch digits := Number(amount); {
+	case digits == "1":
+		return "1 GPU"
+	case amount > 0 && amount < 1:
+		return Percent(amount) + " of a GPU"
+	default:
+		return digits + " GPUs"
 	}
-	return "0 s"
+}
+
+// Ratio prints a part of what was held. Past the whole it is a multiple, as in "6.3x": a job can
+// borrow, but "627%" looks like a fault.
+func Ratio(fraction float64) string {
+	if fraction < 1.05 {
+		return Percent(min(fraction, 1))
+	}
+	return Number(fraction) + "x"
 }
 
 // Energy prints joules as watt-hours.
@@ -102,23 +113,7 @@ func Energy(joules float64) string {
 }
 
 // Number prints at least two significant digits, with commas between thousands.
-func Number(value float64) string {
-	if value < 0 {
-		if digits := Number(-value); digits != "0" {
-			return "-" + digits
-		}
-		return "0"
-	}
-	if value < 9.95 {
-		decimals := int(min(1-math.Floor(math.Log10(value)), 6))
-		return strings.TrimSuffix(strings.TrimRight(fmt.Sprintf("%.*f", decimals, value), "0"), ".")
-	}
-	digits := fmt.Sprintf("%.0f", value)
-	for at := len(digits) - 3; at > 0; at -= 3 {
-		digits = digits[:at] + "," + digits[at:]
-	}
-	return digits
-}
+func Number(value float64) string { return share.FormatNumber(value) }
 
 // Count prints "1 job" or "2 jobs".
 func Count(count int, noun string) string {

@@ -12,6 +12,8 @@ func TestFormats(t *testing.T) {
 		{Number(0), "0"}, {Number(0.00123), "0.0012"}, {Number(9.96), "10"}, {Number(-1234567), "-1,234,567"}, {Number(-1e-12), "0"},
 		{Clock(90061), "1-01:01:01"}, {Span(0.0015), "1.5 ms"}, {Span(7200), "2 h"}, {Energy(7.2e6), "2 kWh"},
 		{Percent(0.001), "<1%"}, {Percent(0), "0%"}, {Percent(0.375), "37.5%"},
+		{GPUs(0.38), "38% of a GPU"}, {GPUs(0.999), "1 GPU"}, {GPUs(2.5), "2.5 GPUs"}, {Span(29874), "8.3 h"},
+		{Ratio(0.5), "50%"}, {Ratio(1.02), "100%"}, {Ratio(6.27), "6.3x"},
 		{Export("A", "it's $1"), `export A='it'\''s $1'`},
 	} {
 		if test[0] != test[1] {
