@@ -57,6 +57,15 @@ func MemoryPeak(usage share.Usage) *float64 {
 	return &usage.GPUMemory.Peak
 }
 
+// TrustedPeak is MemoryPeak, or nil if too little of the run was seen to judge it by.
+func TrustedPeak(run share.Run) *float64 {
+	endedUnsampled := run.Usage.GPUMemory == nil // The interposer has still seen every allocation.
+	if endedUnsampled || Covers(run.Usage.GPUMemory, length(run)) {
+		return MemoryPeak(run.Usage)
+	}
+	return nil
+}
+
 func gather(runs []share.Run) evidence {
 	e := observe(runs[0])
 	for _, run := range runs[1:] {
@@ -77,7 +86,7 @@ func observe(run share.Run) evidence {
 	usage := run.Usage
 	e := evidence{
 		held: run.Allocations[0], gpus: len(run.Allocations), request: run.Request, seconds: length(run),
-		outOfMemory:    run.HasNote(share.NoteOutOfMemory) || run.HasNote(share.NoteWatchdog),
+		outOfMemory: run.RanOutOfMemory(), memory: TrustedPeak(run),
 		neighbourFault: run.HasNote(share.NoteNeighbourFault),
 		starvedNeed:    needIfStarved(usage),
 	}
@@ -90,9 +99,6 @@ func observe(run share.Run) evidence {
 	if Covers(usage.CPUCores, e.seconds) {
 		e.cores, e.peakCores = &usage.CPUCores.Mean, &usage.CPUCores.Peak
 	}
-	if Covers(usage.GPUMemory, e.seconds) {
-		e.memory = MemoryPeak(usage)
-	}
 	if run.HasNote(share.NoteWatchdog) && usage.GPUMemory != nil { // it went round the interposer's count
 		e.refused = usage.GPUMemory.Peak
 	}
@@ -100,7 +106,6 @@ func observe(run share.Run) evidence {
 		e.hostMemory = usage.RSS.Peak
 	}
 	if kernels := usage.Kernels; kernels != nil {
-		e.outOfMemory = e.outOfMemory || kernels.Refusals > 0
 		e.refused = max(e.refused, float64(kernels.LargestRefused))
 		e.waited = kernels.KnownWait() / max(e.seconds, 1)
 	}

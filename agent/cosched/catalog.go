@@ -77,29 +77,23 @@ func (c *Catalog) Add(run share.Run) {
 		s = &userProfiles{hosts: map[profile.Key]hostNeeds{}}
 		c.users[run.UID] = s
 	}
-	if kernels := run.Usage.Kernels; run.Usage.GPUMemory == nil && kernels != nil && kernels.MemoryPeak > 0 {
-		// It ended before the first sample, but the interposer sees every allocation.
-		run.Usage.GPUMemory = &share.Stat{Peak: float64(kernels.MemoryPeak), Seconds: run.Usage.Seconds}
-	}
 	s.book.PowerLimits = c.watts
 	s.book.Add(run)
-	for _, key := range profile.IdentityOf(run.Job).Keys() {
+	for _, key := range profile.IdentityOf(run.Job).FiledUnder() {
 		s.hosts[key] = s.hosts[key].with(run)
 	}
 	s.known = nil
 }
 
-// Forget drops the profiles whose last run ended before a time.
+// Forget drops the runs that ended before a time.
 func (c *Catalog) Forget(before time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for uid, s := range c.users {
-		count := len(s.hosts)
 		maps.DeleteFunc(s.hosts, func(_ profile.Key, h hostNeeds) bool { return h.last.Before(before) })
 		if len(s.hosts) == 0 {
 			delete(c.users, uid)
-		} else if len(s.hosts) < count {
-			s.book.Forget(before)
+		} else if s.book.Expire(before) {
 			s.known = nil
 		}
 	}
@@ -129,7 +123,7 @@ func (c *Catalog) Of(uid int) map[profile.Key]Known {
 		s.known = map[profile.Key]Known{}
 		for _, key := range latest[:min(len(latest), maxProfiles)] {
 			known := Known{Profile: all[key], HostMemory: uint64(math.Ceil(s.hosts[key].memory * hostMargin))}
-			if key.Level() != profile.ByUser { // another program's need says nothing of this one's
+			if key.Level().IsSameJob() { // another program's need says nothing of this one's
 				known.CPUs = s.hosts[key].cpus
 			}
 			s.known[key] = known

@@ -25,6 +25,7 @@ type Job struct {
 	QOS       string    `json:"qos"`
 	Name      string    `json:"name"`
 	Command   string    `json:"command"`
+	Work      string    `json:"work,omitempty"` // the submit filter's digest of what it runs
 	Submit    time.Time `json:"submit"`
 	Batch     bool      `json:"batch"`
 	Nodes     []string  `json:"nodes"` // every node on which the job holds a GPU or a share
@@ -39,6 +40,8 @@ type Run struct {
 	Allocations []Allocation `json:"allocations"` // one per GPU; a share job has exactly one
 	Usage       Usage        `json:"usage"`
 	Notes       []Note       `json:"notes"`
+	Sizing      Sizing       `json:"sizing,omitzero"`
+	Outcome     Outcome      `json:"outcome,omitempty"`
 }
 
 // Cap says whether a job can use more compute than its share while neighbours idle.
@@ -92,6 +95,8 @@ const (
 	NoteGrowth         NoteKind = "growth"          // its memory is forecast to outgrow the share
 	NoteRefused        NoteKind = "refused"         // it was not allowed to start
 	NoteShortfall      NoteKind = "shortfall"       // its guarantee was not in force
+	NoteResized        NoteKind = "resized"         // its share proved too small, and it is started again
+	NoteTimeLimit      NoteKind = "time_limit"      // it lost time to its share, and got that back or could not
 	NoteClients        NoteKind = "mps_clients"     // its MPS server was short of room for processes
 )
 

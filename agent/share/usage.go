@@ -55,6 +55,8 @@ type Kernels struct {
 	MemoryPeak     uint64 `json:"allocated_peak_bytes"` // counts towards the memory limit
 	Refusals       uint64 `json:"refused_allocations"`
 	LargestRefused uint64 `json:"largest_refused_bytes"` // the total that it would have needed
+	// GaveUp says that it neither allocated nor launched anything after its last refusal.
+	GaveUp bool `json:"gave_up,omitempty"`
 }
 
 // KnownWait is the time that the run is known to have waited, for sums that leave out what is unknown.

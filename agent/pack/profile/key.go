@@ -3,6 +3,7 @@ package profile
 import (
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -12,6 +13,7 @@ type Level string
 // The levels, closest first.
 const (
 	ByArray   Level = "array"   // other tasks of the same array
+	ByWork    Level = "work"    // the same script, arguments and folder
 	ByCommand Level = "command" // the same user, name and command
 	ByName    Level = "name"
 	ByPattern Level = "pattern" // names that differ only in their digits
@@ -19,12 +21,16 @@ const (
 	None      Level = "none"
 )
 
+// IsSameJob tells whether the runs are the job's own. Only those may size it; the others help to place it.
+func (l Level) IsSameJob() bool { return l == ByArray || l == ByWork || l == ByCommand || l == ByName }
+
 // Identity is what is known of a job before it runs.
 type Identity struct {
 	UID     int
 	Name    string
 	Command string // the script's path or the command line; "" if unknown
 	Array   string // the array's job id; "" if there is none, or none yet
+	Work    string // the submit filter's digest of what it runs; "" if the filter left the job alone
 }
 
 // Key names a profile. It holds only letters, digits and the characters . _ - # /
@@ -32,7 +38,11 @@ type Key string
 
 const maxPart = 64
 
-var digits = regexp.MustCompile(`[0-9]+`)
+var (
+	digits = regexp.MustCompile(`[0-9]+`)
+	// anonymous matches the names that Slurm and workflow tools give to unrelated jobs.
+	anonymous = regexp.MustCompile(`^(|wrap|sbatch|allocation|interactive|submitit|(ba|z)?sh|python[0-9.]*)$|[[:xdigit:]]{8}(-[[:xdigit:]]{4}){3}-`)
+)
 
 // Keys lists the profiles to try, closest first. keys_of in etc/cotenant_auto.lua must make the same keys.
 func (id Identity) Keys() []Key {
@@ -44,10 +54,21 @@ func (id Identity) Keys() []Key {
 	if id.Array != "" {
 		keys = append(keys, key(ByArray, clean(id.Array)))
 	}
+	if id.Work != "" {
+		keys = append(keys, key(ByWork, clean(id.Work)))
+	}
+	if anonymous.MatchString(name) {
+		return append(keys, key(ByUser))
+	}
 	if program := program(id.Command); program != "" {
 		keys = append(keys, key(ByCommand, name, program))
 	}
 	return append(keys, key(ByName, name), key(ByPattern, digits.ReplaceAllString(name, "#")), key(ByUser))
+}
+
+// FiledUnder lists the profiles that a run adds to. A name stands for a job only where nothing better is known.
+func (id Identity) FiledUnder() []Key {
+	return slices.DeleteFunc(id.Keys(), func(key Key) bool { return id.Work != "" && (key.Level() == ByCommand || key.Level() == ByName) })
 }
 
 // Level is the first part of a key.

@@ -23,8 +23,11 @@ type observation struct {
 	stretched bool
 
 	busy, power, memory, cores, longGaps, burst *float64
-	// needed is the least memory that would have been enough, if the run was refused some.
-	needed float64
+	need                                        advice.Need
+	// short marks a run that ran out of memory, and outgrew one whose share was too small in any way.
+	short, outgrew bool
+	// complete marks a run on one GPU that did all its work, and whose needs are known.
+	complete bool
 }
 
 func observe(run share.Run, powerLimit float64) observation {
@@ -42,39 +45,18 @@ func observe(run share.Run, powerLimit float64) observation {
 			o.power = new(*usage.EnergyJoules / usage.Seconds / float64(len(run.Allocations)) / powerLimit)
 		}
 	}
-	if advice.Covers(usage.GPUMemory, o.seconds) {
-		o.memory = new(*advice.MemoryPeak(usage))
-	}
+	o.memory = advice.TrustedPeak(run)
 	if advice.Covers(usage.CPUCores, o.seconds) {
 		o.cores = new(usage.CPUCores.Mean)
 	}
 	if usage.Kernels != nil {
 		o.longGaps, o.burst = longGapShare(usage.Kernels), meanBurst(usage.Kernels)
 	}
-	o.needed = memoryNeeded(run)
+	o.need, o.short = advice.NeedOf(run), run.RanOutOfMemory()
+	o.outgrew = o.short || run.HasNote(share.NoteResized)
+	o.complete = run.Outcome == share.Completed && !o.outgrew && len(run.Allocations) == 1 && o.need.Memory != nil && o.need.Compute != nil
 	o.seconds *= active
 	return o
-}
-
-// memoryNeeded errs high, since a refused allocation is seldom the last one that a job would make.
-func memoryNeeded(run share.Run) float64 {
-	kernels, held := run.Usage.Kernels, run.Allocations[0]
-	refused := kernels != nil && kernels.Refusals > 0
-	if !refused && !run.HasNote(share.NoteOutOfMemory) && !run.HasNote(share.NoteWatchdog) {
-		return 0
-	}
-	limit := held.Share * float64(held.GPUMemory)
-	if held.MemoryLimit != nil {
-		limit = float64(*held.MemoryLimit)
-	}
-	needed := 2 * limit
-	if refused && kernels.LargestRefused > 0 {
-		needed = max(float64(kernels.LargestRefused), 1.5*limit)
-	}
-	if run.Usage.GPUMemory != nil {
-		needed = max(needed, run.Usage.GPUMemory.Peak)
-	}
-	return needed
 }
 
 // longGapShare is the part of a run's time that lay in long gaps between bursts.

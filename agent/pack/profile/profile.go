@@ -5,7 +5,6 @@ package profile
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -16,9 +15,11 @@ import (
 )
 
 const (
-	keptRuns = 16 // the most runs in one profile
+	keptRuns = 16 // the latest runs of a profile; of older ones it keeps the peaks
 	// enoughRuns is how many runs it takes to judge a new job by its owner's others, or to call it steady.
 	enoughRuns = 3
+	// enoughSiblings is how many of an array's tasks must have completed to speak for the others.
+	enoughSiblings = 2
 	// burstyGaps is the part of a job's time in long gaps from which it is bursty.
 	burstyGaps = 0.4
 )
@@ -33,10 +34,15 @@ type Profile struct {
 	Memory  *float64   `json:"memory_peak_bytes"`
 	Cores   *float64   `json:"cpu_cores"`
 	Seconds *float64   `json:"seconds"`
-	// Steady says that several runs had much the same memory peak.
+	// Steady says that the latest runs that completed had much the same memory peak.
 	Steady bool `json:"steady"`
-	// Needed is the memory that a recent run would have needed when it was refused some; else 0.
+	// Needed is the memory to give after a run that ran out, and Wanted after the others. Both have margins, and 0 is unknown.
 	Needed float64 `json:"memory_needed_bytes,omitempty"`
+	Wanted float64 `json:"memory_wanted_bytes,omitempty"`
+	// Compute is the part of a GPU that it should be sure of; 0 if unknown.
+	Compute   float64 `json:"compute,omitempty"`
+	Completed int     `json:"completed_runs,omitempty"`
+	Outgrew   bool    `json:"outgrew,omitempty"` // a run's share was too small
 }
 
 // AdvisesMode tells whether the profile is close enough to the job to choose its mode by.
@@ -70,7 +76,7 @@ type Book struct {
 
 // IdentityOf is the identity of a job that Slurm has accepted.
 func IdentityOf(job share.Job) Identity {
-	id := Identity{UID: job.UID, Name: job.Name, Command: job.Command}
+	id := Identity{UID: job.UID, Name: job.Name, Command: job.Command, Work: job.Work}
 	if array, _, ok := strings.Cut(job.DisplayID, "_"); ok {
 		id.Array = array
 	}
@@ -87,13 +93,13 @@ func (b *Book) Add(runs ...share.Run) {
 			continue
 		}
 		o := observe(run, b.PowerLimits[run.Allocations[0].GPUType])
-		for _, key := range IdentityOf(run.Job).Keys() {
+		for _, key := range IdentityOf(run.Job).FiledUnder() {
 			if slices.ContainsFunc(b.runs[key], o.same) {
 				continue
 			}
 			kept := append(b.runs[key], o)
 			slices.SortStableFunc(kept, func(x, y observation) int { return x.end.Compare(y.end) })
-			b.runs[key] = kept[max(len(kept)-keptRuns, 0):]
+			b.runs[key] = worthKeeping(kept)
 		}
 	}
 }
@@ -102,9 +108,21 @@ func (o observation) same(other observation) bool {
 	return o.run.JobID == other.run.JobID && o.run.Restart == other.run.Restart && o.run.Start.Equal(other.run.Start) && o.node == other.node
 }
 
-// Forget drops the profiles whose last run ended before a time, which bounds the book's size.
-func (b *Book) Forget(before time.Time) {
-	maps.DeleteFunc(b.runs, func(_ Key, runs []observation) bool { return runs[len(runs)-1].end.Before(before) })
+// Forget drops the runs that ended before a time, which bounds the book's size.
+func (b *Book) Forget(before time.Time) { b.Expire(before) }
+
+// Expire is Forget, and tells whether there were any.
+func (b *Book) Expire(before time.Time) (changed bool) {
+	for key, runs := range b.runs {
+		first := slices.IndexFunc(runs, func(o observation) bool { return !o.end.Before(before) })
+		changed = changed || first != 0
+		if first < 0 {
+			delete(b.runs, key)
+		} else {
+			b.runs[key] = runs[first:]
+		}
+	}
+	return changed
 }
 
 // Lookup gives the closest profile that there is. Its Level is None if there is none.
@@ -145,9 +163,8 @@ func (b *Book) profile(key Key) (Profile, bool) {
 	}
 	if level != ByUser {
 		p.Seconds = secondsAlone(runs)
-		p.Steady = isSteady(runs)
 	}
-	busy := busyAlone(runs)
+	busy := whenAlone(runs, func(o observation) *float64 { return o.busy })
 	if level == ByUser {
 		busy = highest(runs, func(o observation) *float64 { return o.busy })
 	}
@@ -158,29 +175,29 @@ func (b *Book) profile(key Key) (Profile, bool) {
 	if gaps := expected(runs, func(o observation) *float64 { return o.longGaps }); gaps != nil && level != ByUser {
 		p.Bursty = *gaps >= burstyGaps
 	}
-	for _, o := range runs {
-		p.Needed = max(p.Needed, o.needed)
+	if level.IsSameJob() {
+		p.weighNeeds(runs)
 	}
 	return p, true
 }
 
-// busyAlone prefers the runs that show the job as it is alone. Stretching only ever adds to the
+// whenAlone prefers the runs that show the job as it is alone. Stretching only ever adds to the
 // busy share, so of stretched runs the least busy is the closest, and still not too low.
-func busyAlone(runs []observation) *float64 {
-	runs = slices.DeleteFunc(slices.Clone(runs), func(o observation) bool { return o.busy == nil })
+func whenAlone(runs []observation, field func(observation) *float64) *float64 {
+	runs = slices.DeleteFunc(slices.Clone(runs), func(o observation) bool { return field(o) == nil })
 	if len(runs) == 0 {
 		return nil
 	}
-	least := slices.MinFunc(runs, func(a, b observation) int { return cmp.Compare(*a.busy, *b.busy) })
+	least := slices.MinFunc(runs, func(a, b observation) int { return cmp.Compare(*field(a), *field(b)) })
 	plain := slices.DeleteFunc(runs, func(o observation) bool { return o.stretched })
-	return cmp.Or(expected(plain, func(o observation) *float64 { return o.busy }), least.busy)
+	return cmp.Or(expected(plain, field), field(least))
 }
 
 // secondsAlone is the median of the latest runs, so that one that crashed says little. It leaves out
 // runs that were refused memory or stretched, if there are others.
 func secondsAlone(runs []observation) *float64 {
 	const latest = 5
-	if plain := slices.DeleteFunc(slices.Clone(runs), func(o observation) bool { return o.stretched || o.needed > 0 }); len(plain) > 0 {
+	if plain := slices.DeleteFunc(slices.Clone(runs), func(o observation) bool { return o.stretched || o.short }); len(plain) > 0 {
 		runs = plain
 	}
 	var seconds []float64
@@ -189,16 +206,6 @@ func secondsAlone(runs []observation) *float64 {
 	}
 	slices.Sort(seconds)
 	return new((seconds[len(seconds)/2] + seconds[(len(seconds)-1)/2]) / 2)
-}
-
-func isSteady(runs []observation) bool {
-	var peaks []float64
-	for _, o := range runs {
-		if o.memory != nil {
-			peaks = append(peaks, *o.memory)
-		}
-	}
-	return len(peaks) >= enoughRuns && slices.Max(peaks) <= slices.Min(peaks)*(1+(steadyMargin-1)/2)
 }
 
 func expected(runs []observation, field func(observation) *float64) *float64 {

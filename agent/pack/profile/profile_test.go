@@ -19,6 +19,7 @@ func run(id uint32, name string, busy float64, gib uint64) share.Run {
 		Allocations: []share.Allocation{{Mode: share.Whole, Share: 1, GPUMemory: card.Free}},
 		Usage:       share.Usage{Seconds: 100, GPUBusy: steady(busy), GPUMemory: steady(float64(gib * share.GiB)), CPUCores: steady(2)},
 	}
+	r.Usage.GPUUsed, r.Outcome = r.Usage.GPUBusy, share.Completed
 	r.JobID, r.Start, r.UID, r.Name, r.Command = id, time.Unix(int64(id)*1000, 0), 7, name, "/home/u/go.sh --fast"
 	return r
 }
@@ -62,7 +63,7 @@ func TestFallsBack(t *testing.T) {
 	if got := book.All()["user/7"]; got.Use.Busy != 0.9 || *got.Memory != float64(30*share.GiB) {
 		t.Errorf("the user's profile is lighter than their heaviest job: %+v", got)
 	}
-	if book.Forget(time.Unix(3000, 0)); book.Lookup(Identity{UID: 7, Name: "big"}).Level != ByUser {
+	if book.Forget(time.Unix(3000, 0)); book.Lookup(Identity{UID: 7, Name: "big"}).Level != None {
 		t.Error("an old profile was kept")
 	}
 }
@@ -85,11 +86,8 @@ func TestUnknownIsNeverLight(t *testing.T) {
 
 func TestSize(t *testing.T) {
 	light, heavy := lookup(run(1, "a", 0.1, 18)), lookup(run(1, "a", 0.95, 12))
-	if size := light.Size(speed.Fitted(), 0); shards(light, 0) != 3 || size.CPUs != 3 || !strings.Contains(size.Reason, "18.0 GiB (+10%)") {
+	if size := light.Size(speed.Fitted(), 0); shards(light, 0) != 3 || size.CPUs != 3 || !strings.Contains(size.Reason, "18.0 GiB") {
 		t.Errorf("got %+v", size)
-	}
-	if got := shards(lookup(run(1, "a", 0.1, 18), run(2, "a", 0.1, 18), run(3, "a", 0.1, 18)), 0); got != 2 {
-		t.Errorf("a steady job got %d shards", got)
 	}
 	if idle, crowded := shards(heavy, 0), shards(heavy, 100); idle < 6 || crowded != 2 {
 		t.Errorf("a heavy job got %d shards on an idle cluster and %d on a crowded one", idle, crowded)
@@ -97,9 +95,9 @@ func TestSize(t *testing.T) {
 }
 
 func TestTooSmallAGuessIsCorrected(t *testing.T) {
-	for refused, want := range map[uint64]int{0: 3, 11 * share.GiB: 2, 40 * share.GiB: 5, 500 * share.GiB: 8} {
+	for refused, want := range map[uint64]int{0: 2, 11 * share.GiB: 2, 40 * share.GiB: 6, 500 * share.GiB: 8} {
 		failed := run(2, "a", 0.1, 3)
-		failed.Allocations[0].MemoryLimit = new(card.Limit(1, 8))
+		failed.Allocations[0].MemoryLimit, failed.Outcome = new(card.Limit(1, 8)), share.Failed
 		failed.Usage.Kernels = &share.Kernels{Refusals: 1, LargestRefused: refused}
 		p := lookup(run(1, "a", 0.1, 3), failed)
 		if got := shards(p, 0); got != want || !strings.Contains(p.Size(speed.Fitted(), 0).Reason, "ran out") {
