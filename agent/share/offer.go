@@ -53,6 +53,8 @@ type GPUOffer struct {
 	MIGSizes []MIGSize `json:"mig_sizes,omitempty"`
 	MIGFits  []int     `json:"mig_fits,omitempty"`
 
+	Guest *GuestOffer `json:"guest,omitempty"` // is nil for a GPU that Slurm does not offer to guests
+
 	// Jobs is published only while a co-scheduler steers jobs here, and may list some that have ended.
 	Jobs []Placed `json:"jobs,omitempty"`
 }

@@ -18,6 +18,7 @@ const (
 	Timeslice Mode = "timeslice"
 
 	Whole      Mode = "whole"      // the job holds whole GPUs
+	Guest      Mode = "guest"      // it uses the time and memory that a GPU's owners leave idle
 	Observed   Mode = "observed"   // observe_only: recorded, not limited
 	Unenforced Mode = "unenforced" // started while the agent was down
 )

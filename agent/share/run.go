@@ -63,7 +63,7 @@ type Allocation struct {
 	Mode    Mode   `json:"mode"`
 	Reason  string `json:"mode_reason"`
 
-	GRES        string  `json:"gres"` // "shard", "mps" or "gpu"
+	GRES        string  `json:"gres"` // "shard", "mps", "gpu", or GuestGRES with a count of 0
 	Count       int     `json:"count"`
 	CountPerGPU int     `json:"count_per_gpu"`
 	Share       float64 `json:"share"` // Count / CountPerGPU
@@ -97,6 +97,7 @@ const (
 	NoteShortfall      NoteKind = "shortfall"       // its guarantee was not in force
 	NoteResized        NoteKind = "resized"         // its share proved too small, and it is started again
 	NoteTimeLimit      NoteKind = "time_limit"      // it lost time to its share, and got that back or could not
+	NoteGuest          NoteKind = "guest"           // it was a guest and was sent away, or it waited for one to leave
 	NoteClients        NoteKind = "mps_clients"     // its MPS server was short of room for processes
 )
 

@@ -30,6 +30,8 @@ type GPUStatus struct {
 	// Shortfalls counts the jobs whose guarantee was not in force since the agent started, and ShortfallSeconds for how long.
 	Shortfalls       int64   `json:"shortfalls"`
 	ShortfallSeconds float64 `json:"shortfall_seconds"`
+	// Guests is nil for a GPU that Slurm does not offer to guests. Its present guest is among Jobs.
+	Guests *GuestCounts `json:"guests"`
 
 	Jobs         []JobStatus   `json:"jobs"`
 	MIGInstances []MIGInstance `json:"mig_instances"`

@@ -86,6 +86,9 @@ type Usage struct {
 	CPUNeed     *CPUNeed `json:"cpu_need"`
 	// Shortfall is nil unless the run was seen to get less than it was promised.
 	Shortfall *Shortfall `json:"shortfall"`
+	// Visit is nil unless the run was a guest, and Hosting unless it had one.
+	Visit   *Visit   `json:"guest"`
+	Hosting *Hosting `json:"hosted_guests"`
 }
 
 // Add takes in a sample of a run that began at start.

@@ -24,9 +24,9 @@ const (
 
 // keys are those that each richness writes, beside the headline and the GPUs.
 var keys = [...][]string{
-	totalsOnly:     {"run", "use", "cpu", "short", "notes", "nodes"},
-	withDevices:    {"run", "ask", "use", "cpu", "kern", "short", "notes", "nodes"},
-	withEverything: {"run", "ask", "use", "cpu", "kern", "line", "short", "notes", "nodes"},
+	totalsOnly:     {"run", "use", "cpu", "short", "guest", "host", "notes", "nodes"},
+	withDevices:    {"run", "ask", "use", "cpu", "kern", "short", "guest", "host", "notes", "nodes"},
+	withEverything: {"run", "ask", "use", "cpu", "kern", "line", "short", "guest", "host", "notes", "nodes"},
 }
 
 // field reads or writes what one key holds. A reader ignores keys that it does not know.
@@ -54,6 +54,14 @@ func field(t *tuple, key string, run *share.Run) {
 	case "short":
 		if known(t, &run.Usage.Shortfall) {
 			shortfall(t, run.Usage.Shortfall)
+		}
+	case "guest":
+		if known(t, &run.Usage.Visit) {
+			visit(t, run.Usage.Visit)
+		}
+	case "host":
+		if known(t, &run.Usage.Hosting) {
+			hosting(t, run.Usage.Hosting)
 		}
 	case "kern":
 		if known(t, &run.Usage.Kernels) {
@@ -132,6 +140,19 @@ func shortfall(t *tuple, s *share.Shortfall) {
 	if known(t, &s.Neighbour) {
 		number(t, s.Neighbour, one)
 	}
+}
+
+func visit(t *tuple, v *share.Visit) {
+	number(t, &v.GPUSeconds, one)
+	number(t, &v.GainedSeconds, one)
+	number(t, &v.OwnersLostSeconds, one)
+	word(t, &v.SentAway)
+}
+
+func hosting(t *tuple, h *share.Hosting) {
+	number(t, &h.Seconds, one)
+	number(t, &h.LostSeconds, one)
+	number(t, &h.MemoryWaitSeconds, one)
 }
 
 // holding is how a GPU is held. The key gpu has a count and this; the key id after it has the UUIDs.

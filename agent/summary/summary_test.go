@@ -279,3 +279,13 @@ func TestCPUNeedComesBack(t *testing.T) {
 		}
 	}
 }
+
+func TestGuestsAndTheirHostsAreInTheSummary(t *testing.T) {
+	run := dbtest.Run(10)
+	run.Usage.Visit = &share.Visit{GPUSeconds: 120, GainedSeconds: 100, OwnersLostSeconds: 0.25, SentAway: share.MemoryTaken}
+	run.Usage.Hosting = &share.Hosting{Seconds: 300, LostSeconds: 1.5}
+	got := decodeOne(t, Encode(run)).Usage
+	if diff := cmp.Diff([]any{run.Usage.Visit, run.Usage.Hosting}, []any{got.Visit, got.Hosting}); diff != "" {
+		t.Error(diff)
+	}
+}
