@@ -129,7 +129,7 @@ end
 function Share:explain()
 	local entry, terms, options = self.entry, self.terms, self.request.options
 	local percent = gpus.percent_of(self.kinds, entry)
-	local held = ("%s of a GPU (--gres=%s:%d, with %.1fG of GPU memory)"):format(
+	local held = ("%s of a GPU (--gres=%s:%d, with %.1f GiB of GPU memory)"):format(
 		percent, entry.name, entry.count, gpus.least_mib(self.kinds, entry) / 1024)
 	local sentences = {}
 	if self.imposed then

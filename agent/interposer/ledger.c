@@ -1,5 +1,6 @@
 // The job's memory total, and its limit.
 #include <stdio.h>
+#include <string.h>
 
 #include "interposer.h"
 
@@ -56,10 +57,13 @@ static bool claim(uint64_t bytes, bool context, uint64_t *needed)
 	}
 }
 
+// size_text rounds as share.FormatSize does, so that a limit reads the same in every message.
 static const char *size_text(char text[32], uint64_t bytes)
 {
-	bool large = bytes >= UINT64_C(1) << 30;
-	snprintf(text, 32, "%.5g %s", (double)bytes / (1 << (large ? 30 : 20)), large ? "GiB" : "MiB");
+	if (bytes < UINT64_C(1) << 30)
+		snprintf(text, 32, "%.0f MiB", (double)bytes / (1 << 20));
+	else
+		snprintf(text, 32, "%.1f GiB", (double)bytes / (1 << 30));
 	return text;
 }
 
@@ -69,9 +73,11 @@ bool ledger_refuse(uint64_t needed)
 	page->refusals++;
 	raise_to(&page->largest_refused, needed);
 	char limit[32], total[32];
+	size_text(limit, page->memory_limit);
+	bool reads_alike = strcmp(limit, size_text(total, needed)) == 0;
 	if (!atomic_flag_test_and_set(&refusal_said))
-		say("out of GPU memory: this job's limit is %s (%lu MiB) and it would need %s.%s%.*s",
-		    size_text(limit, page->memory_limit), page->memory_limit >> 20, size_text(total, needed),
+		say("out of GPU memory: this job's limit is %s (%lu MiB) and it would need %s.%s%.*s", limit,
+		    page->memory_limit >> 20, reads_alike ? "a little more" : total,
 		    page->hint[0] ? " " : "", HINT_BYTES, page->hint);
 	return false;
 }

@@ -59,7 +59,7 @@ func TestEveryWayToAskForOneGPU(t *testing.T) {
 		}
 	}
 	r.wantOutput("srun -p class -G1 true", "srun: cotenant: one GPU means a share here: this job gets 25% of a GPU "+
-		"(--gres=shard:2, with 19.2G of GPU memory). For a whole GPU, add --gpu-share=100%.")
+		"(--gres=shard:2, with 19.2 GiB of GPU memory). For a whole GPU, add --gpu-share=100%.")
 	r.wantOutput("srun -p class -G1 --gpu-share=100% ./holds", "1/1")
 	r.wantOutput("srun -p class --gres=gpu:2 printenv SLURM_GPUS_ON_NODE", "2")
 	r.wantOutput("salloc -Q -p class --gres=gpu:2 srun --gres=gpu:1 printenv SLURM_GPUS_ON_NODE", "1")

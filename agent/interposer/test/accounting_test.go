@@ -137,7 +137,7 @@ func TestAContextThatProvesTooLargeIsUndone(t *testing.T) {
 		second.want(outOfMemory, line)
 		first.want(outOfMemory, "cuCtxCreate_v2 &7 0 0")
 		held := j.onCard()
-		if held[first.command.Process.Pid] != context+2*gib || held[second.command.Process.Pid] != 0 || !strings.Contains(second.said(), "limit is 4 GiB") {
+		if held[first.command.Process.Pid] != context+2*gib || held[second.command.Process.Pid] != 0 || !strings.Contains(second.said(), "limit is 4.0 GiB") {
 			t.Errorf("%s: the card holds %v, and it said %q", line, held, second.said())
 		}
 		j.wantUsed(limit - reserve)

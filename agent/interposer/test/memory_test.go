@@ -54,7 +54,7 @@ func TestTheCapCoversAllProcessesOfTheJob(t *testing.T) {
 	first.ok(alloc(8 * gib))
 	second.want(outOfMemory, alloc(8*gib))
 	second.want(outOfMemory, alloc(7*gib))
-	const line = "cotenant: out of GPU memory: this job's limit is 10 GiB (10240 MiB) and it would need 16.5 GiB. Ask for more.\n"
+	const line = "cotenant: out of GPU memory: this job's limit is 10.0 GiB (10240 MiB) and it would need 16.5 GiB. Ask for more.\n"
 	if second.said() != line || first.said() != "" {
 		t.Errorf("the workers said %q and %q", first.said(), second.said())
 	}

@@ -148,7 +148,7 @@ func TestNVIDIAsPythonBindingsHitTheCap(t *testing.T) {
 	command := newJob(t, meter.Settings{MemoryLimit: gib}).command(find(t, "python", "bin/python"))
 	command.Args = append(command.Args, "testdata/bindings.py")
 	got := output(t, command)
-	if !strings.Contains(got, fmt.Sprintln(4, "CUDA_ERROR_OUT_OF_MEMORY", 0, gib)) || !strings.Contains(got, "limit is 1 GiB") {
+	if !strings.Contains(got, fmt.Sprintln(4, "CUDA_ERROR_OUT_OF_MEMORY", 0, gib)) || !strings.Contains(got, "limit is 1.0 GiB") {
 		t.Errorf("it printed %q", got)
 	}
 }
