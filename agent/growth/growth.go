@@ -1,6 +1,6 @@
 // Package growth forecasts whether a job will outgrow its GPU memory. It is pure and keeps a bounded
-// history. A wrong restart costs more than a late one, so it speaks only of growth that has lasted,
-// and only of an overflow that is near compared with how long it has watched.
+// history. It speaks only of growth that has lasted, and only of an overflow that is near compared with
+// how long it has watched. It advises a restart only where that costs less than waiting for the failure.
 package growth
 
 import (
@@ -17,13 +17,16 @@ const (
 	// The history is cut into equal windows. The first is start-up, and is not used.
 	windows = 5
 	// alarmWindows is how far ahead the trend is trusted. Steady growth raises the alarm at
-	// 5/(5+7) of the way to the limit.
-	alarmWindows = 7
+	// 5/(5+6) of the way to the limit.
+	alarmWindows = 6
 	// peakWindows is how far ahead Peak looks when the time limit is further or unknown.
 	peakWindows = 4 * windows
 	// maxSpeedUp bounds how much faster each window may be expected to grow than the last.
 	maxSpeedUp = 1.2
 	margin     = 1.1
+	// trendHolds is the chance that a trusted trend reaches the limit. It is never near 1, since a
+	// caching allocator fills what it may have and then frees.
+	trendHolds = 2.0 / 3
 )
 
 // Forecast is what the trend leads to.
@@ -33,6 +36,8 @@ type Forecast struct {
 	PeakBytes uint64
 	// TimeToOverflow is nil if the trend does not pass the limit in that time.
 	TimeToOverflow *time.Duration
+	// Near says that the overflow is close enough for the trend to be trusted, and so worth a warning.
+	Near bool
 }
 
 // point is the most memory used up to a time.
@@ -84,10 +89,11 @@ func (t *Tracker) Add(elapsed time.Duration, bytes uint64) {
 func (t *Tracker) age() time.Duration { return t.latest.at - t.points[0].at }
 
 // Forecast reports true when it is confident that the job will pass limit within the time that
-// remains to it. A remaining time of 0 or less means unknown.
+// remains to it, and a restart now is cheaper than that failure. A remaining time of 0 or less means unknown.
 func (t *Tracker) Forecast(limit uint64, remaining time.Duration) (Forecast, bool) {
 	forecast := Forecast{PeakBytes: withMargin(t.latest.peak)}
-	if len(t.points) == 0 || t.age() < cmp.Or(t.WarmUp, DefaultWarmUp) {
+	warmUp := cmp.Or(t.WarmUp, DefaultWarmUp)
+	if len(t.points) == 0 || t.age() < warmUp {
 		return forecast, false
 	}
 	gain, speedUp, growing := t.trend()
@@ -115,7 +121,14 @@ func (t *Tracker) Forecast(limit uint64, remaining time.Duration) (Forecast, boo
 	if !math.IsInf(overflow, 1) {
 		forecast.TimeToOverflow = new(time.Duration(overflow * window))
 	}
-	return forecast, overflow <= alarmWindows
+	forecast.Near = overflow <= alarmWindows
+	return forecast, forecast.Near && restartPays(t.age(), *forecast.TimeToOverflow, warmUp)
+}
+
+// restartPays compares the time that a restart now is sure to lose with the time that a failure may lose.
+// Leaving the node and coming back to the GPU is taken to cost half of the warm-up.
+func restartPays(age, timeToOverflow, warmUp time.Duration) bool {
+	return float64(age+warmUp/2) <= trendHolds*float64(age+timeToOverflow)
 }
 
 // trend gives the bytes gained in the last window, and the factor by which the gain changes from
@@ -126,9 +139,9 @@ func (t *Tracker) trend() (gain, speedUp float64, growing bool) {
 		return 0, 0, false
 	}
 	var peaks, times, count, first, last [windows]float64
-	previous := t.points[0].peak
+	previous, perWindow := t.points[0].peak, windows/float64(t.age())
 	for _, p := range t.points {
-		at := windows * float64(p.at-t.points[0].at) / float64(t.age())
+		at := float64(p.at-t.points[0].at) * perWindow
 		w := min(int(at), windows-1)
 		if count[w] == 0 {
 			first[w] = previous
@@ -149,9 +162,27 @@ func (t *Tracker) trend() (gain, speedUp float64, growing bool) {
 			gains = append(gains, (peaks[w]/count[w]-peaks[w-1]/count[w-1])/apart)
 		}
 	}
-	gain = gains[len(gains)-1]
-	speedUp = math.Pow(gain/gains[0], 1/float64(len(gains)-1))
-	return gain, min(speedUp, maxSpeedUp), true
+	speedUp, growing = speedUpOf(gains[0], gains[1], gains[2], last[windows-1]-first[windows-1])
+	return gains[2], speedUp, growing
+}
+
+// speedUpOf judges three gains from one window's mean to the next, and the gain within the last window.
+// A cache that fills follows an S, which must not be carried on from its steep part.
+func speedUpOf(early, middle, late, latest float64) (speedUp float64, lasting bool) {
+	const (
+		steepest = 2.1  // Growth with the square of time doubles its gain; only the foot of an S does more.
+		rising   = 1.05 // Less than this is noise,
+		falling  = 0.8  // and so is more than this.
+	)
+	slowsNow := latest < late
+	if late > steepest*early || middle > rising*early && slowsNow {
+		return 0, false
+	}
+	speedUp = min(math.Sqrt(late/early), maxSpeedUp)
+	if late < falling*middle && slowsNow {
+		speedUp = min(speedUp, late/middle)
+	}
+	return speedUp, true
 }
 
 func withMargin(bytes float64) uint64 { return uint64(min(bytes*margin, math.MaxInt64)) }

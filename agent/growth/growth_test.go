@@ -65,6 +65,23 @@ func TestNoAlarm(t *testing.T) {
 	}
 }
 
+func TestAFailureThatIsCloseIsWaitedFor(t *testing.T) {
+	forecast, restart := steady(&Tracker{}, 1000).Forecast(2200*mib, 0)
+	if restart || !forecast.Near {
+		t.Errorf("to save 200 s at the price of 1000: restart is %t, with %+v", restart, forecast)
+	}
+}
+
+func TestAnSIsNotCarriedOnFromItsSteepPart(t *testing.T) {
+	var tracker Tracker
+	for second := range 3000 {
+		tracker.Add(time.Duration(second)*time.Second, uint64((500+8500/(1+math.Exp(4-float64(second)/150)))*mib))
+		if forecast, _ := tracker.Forecast(10000*mib, 0); forecast.Near {
+			t.Fatalf("after %d s: %+v", second, forecast)
+		}
+	}
+}
+
 func TestShorterWarmUp(t *testing.T) {
 	if _, confident := steady(&Tracker{WarmUp: 5 * time.Second}, 10).Forecast(1020*mib, 0); !confident {
 		t.Error("no alarm after the warm-up")

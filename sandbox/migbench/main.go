@@ -1,4 +1,4 @@
-// Command migbench prints the figures of docs/mig.md and docs/growth.md, and fails if one misses its
+// Command migbench prints the figures of docs/mig.md, and fails if one misses its
 // target. None of them is measured on a GPU.
 package main
 
@@ -9,15 +9,12 @@ import (
 
 	"github.com/jedib0t/go-pretty/v6/table"
 
-	"cotenant/agent/growth/growthtest"
 	"cotenant/agent/mig"
 	"cotenant/agent/mig/migtest"
 )
 
-const curvesPerFamily = 1000
-
 func main() {
-	if err := errors.Join(placement(), forecast()); err != nil {
+	if err := placement(); err != nil {
 		fmt.Fprintln(os.Stderr, "migbench:", err)
 		os.Exit(1)
 	}
@@ -79,27 +76,6 @@ func otherWorkloads(g *mig.Geometry) table.Row {
 	}
 	return table.Row{percent(means[0]), percent(means[1]), percent(means[2]),
 		fmt.Sprintf("%d of %d", behind, cases), fmt.Sprintf("%.2f points", 100*worst)}
-}
-
-func forecast() error {
-	families := newTable("Family", "Alarms", "Meaning", "In the targets")
-	meaning := map[bool]string{true: "caught in the first half", false: "false restarts"}
-	alarms, curves := map[bool]float64{}, map[bool]float64{}
-	for _, family := range growthtest.Families {
-		count := float64(family.Alarms(growthtest.EvaluationSeed, curvesPerFamily))
-		families.AppendRow(table.Row{family.Name, percent(count / curvesPerFamily), meaning[family.Overflows], !family.Hard})
-		if !family.Hard {
-			alarms[family.Overflows] += count
-			curves[family.Overflows] += curvesPerFamily
-		}
-	}
-	caught, wrong := alarms[true]/curves[true], alarms[false]/curves[false]
-	fmt.Printf("Growth forecast (synthetic), %d curves a family\n%s\nCaught %s (target 90%%), false restarts %s (target under 5%%)\n",
-		curvesPerFamily, families.Render(), percent(caught), percent(wrong))
-	if caught < 0.9 || wrong >= 0.05 {
-		return errors.New("the growth forecast misses a target")
-	}
-	return nil
 }
 
 func newTable(header ...any) table.Writer {

@@ -14,7 +14,7 @@ type curve func(t float64) float64
 type Family struct {
 	Name      string
 	Overflows bool
-	// Hard families are outside the targets: for much of their life they look like the other kind.
+	// Hard families look like the other kind for much of their life.
 	Hard bool
 	draw func(r dice) curve
 }
@@ -40,6 +40,13 @@ var Families = []Family{
 	{Name: "late onset", Overflows: true, Hard: true, draw: lateOnset},
 	{Name: "long ramp", Hard: true, draw: func(r dice) curve { return ramp(r, r.duration(150, 3600)) }},
 	{Name: "S-shaped", Hard: true, draw: logistic},
+}
+
+// Unseen families level off in shapes that no constant of the forecast was chosen on.
+var Unseen = []Family{
+	{Name: "lopsided S", Hard: true, draw: gompertz},
+	{Name: "eased ramp", Hard: true, draw: eased},
+	{Name: "noisy S", Hard: true, draw: func(r dice) curve { return noisy(r, logistic(r)) }},
 }
 
 type dice struct{ *rand.Rand }
@@ -103,6 +110,19 @@ func logistic(r dice) curve {
 	base, level := r.levelling()
 	middle := r.duration(60, 1800)
 	return func(t float64) float64 { return base + (level-base)/(1+math.Exp(4*(1-t/middle))) }
+}
+
+func gompertz(r dice) curve {
+	base, level := r.levelling()
+	steepest := r.duration(60, 1800)
+	return func(t float64) float64 { return base + (level-base)*math.Exp(-math.Exp(1.5*(1-t/steepest))) }
+}
+
+// eased follows half a wave of a cosine.
+func eased(r dice) curve {
+	base, level := r.levelling()
+	length := r.duration(150, 3600)
+	return func(t float64) float64 { return base + (level-base)*(1-math.Cos(math.Pi*min(1, t/length)))/2 }
 }
 
 // phases reaches its level in 1 to 6 jumps within the first hour, as when validation first runs.

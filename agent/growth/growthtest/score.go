@@ -17,7 +17,7 @@ const (
 )
 
 // EvaluationSeed draws the curves that figures are reported on. Constants are tuned on seed 1.
-const EvaluationSeed = 2
+const EvaluationSeed = 3
 
 // Alarms draws curves of a family and counts those that raise the alarm: in the first half of the
 // time to failure if they overflow, and at any time otherwise. The time limit is unknown.

@@ -40,13 +40,13 @@ func (r *report) target(what string, figure float64, relation string, limit floa
 var parts = []struct {
 	name string
 	run  func(dir string, r *report) error
-}{{"speed", benchSpeed}, {"forecast", benchForecast}, {"fill", benchFill}, {"replay", benchReplay}, {"time", benchTime}}
+}{{"speed", benchSpeed}, {"forecast", benchForecast}, {"growth", benchGrowth}, {"fill", benchFill}, {"replay", benchReplay}, {"time", benchTime}}
 
 var fillSeeds = flag.Uint64("fill-seeds", 5, "seeds for each pod list and policy")
 
 func main() {
 	dir := flag.String("data", "", "the folder of published data")
-	only := flag.String("only", "", "parts to run, of speed, forecast, fill, replay and time")
+	only := flag.String("only", "", "parts to run, of speed, forecast, growth, fill, replay and time")
 	printFit := flag.Bool("fit", false, "print the speed model fitted to all of MISO's measurements")
 	flag.Parse()
 	if err := run(*dir, *only, *printFit); err != nil {
