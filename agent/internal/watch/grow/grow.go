@@ -71,15 +71,15 @@ func (w *watched) observe(ctx context.Context, o *watch.Observation) {
 	if !w.deadline.IsZero() {
 		remaining = time.Until(w.deadline)
 	}
-	if forecast, overflows := w.tracker.Forecast(w.limit, remaining); overflows {
+	if forecast, restartPays := w.tracker.Forecast(w.limit, remaining); forecast.Near {
 		w.warned.Store(true)
-		w.Node.Tasks.Go(func() { w.warn(ctx, forecast.PeakBytes) })
+		w.Node.Tasks.Go(func() { w.warn(ctx, forecast.PeakBytes, restartPays) })
 	}
 }
 
 // warn first checks the deadline that the forecast assumed. An admin may have moved it, and an agent
 // that was restarted does not know it.
-func (w *watched) warn(ctx context.Context, peak uint64) {
+func (w *watched) warn(ctx context.Context, peak uint64, restartPays bool) {
 	j := w.job
 	defer w.Node.Lock(j.JobID)()
 	if j.Stage() != roster.Running {
@@ -96,7 +96,9 @@ func (w *watched) warn(ctx context.Context, peak uint64) {
 	}
 	j.Note(share.NoteGrowth, "the job's GPU memory is growing towards an estimated %s, past its limit of %s.",
 		share.FormatSize(peak), share.FormatSize(w.limit))
-	w.restartLarger(ctx, j, peak)
+	if restartPays {
+		w.restartLarger(ctx, j, peak)
+	}
 	if !j.Requeued && err == nil {
 		// The job's output hears from us only at its end, which may be too late.
 		_ = w.Slurm.Update(ctx, job.DisplayID, job.Remark("GPU memory is forecast to outgrow the share"))
