@@ -1,5 +1,5 @@
-# The figures in docs/reports.md. Making up the jobs takes minutes, and 2 GB of temporary space.
+# The figures in docs/benchmarks.md. Making up the jobs takes minutes, and 2 GB of temporary space.
 .PHONY: bench-reports
 bench-reports: bin/cotenant
 	$(GO) test -run '^$$' -bench History -timeout 30m ./db
-	$(GO) test -run '^$$' -bench Summary -benchtime 1x -timeout 30m ./cmd/cotenant
+	$(GO) test -run '^$$' -bench ManyJobs -benchtime 1x -timeout 30m ./cmd/cotenant

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"os/user"
-	"slices"
 	"strings"
 	"time"
 
@@ -32,6 +31,9 @@ func jobsCommand() *cobra.Command {
 
 As with sacct, the default is your own jobs since midnight, and everyone's for root. With -P and --csv,
 numbers have no units (seconds, bytes, joules, fractions of 1), and an unknown value is empty.
+
+Busy is the part of the time in which the job's work ran on the GPU. ShareUsed compares that work with
+the part of a GPU that the job held. MemPeak is the most GPU memory that it used, of MemHeld.
 
 Columns: ` + strings.Join(report.ColumnNames(), " "),
 		Example: `  cotenant jobs -S now-7days
@@ -73,51 +75,40 @@ func (o *jobsOptions) run(cmd *cobra.Command) error {
 	if !o.allUsers && source.Dump == nil && len(filter.Users)+len(filter.IDs) == 0 {
 		filter.Users = ownJobs()
 	}
-	var rows []report.Row
+	collectGarbageSeldom()
+	listing := report.Listing{Form: o.form(cmd, columns), AllRuns: o.duplicates}
+	var count int
+	var lastID string
 	err = eachJob(cmd, source, filter, func(job fleet.Job) {
-		row := report.NewRow(job)
-		row.Runs = nil
-		rows = append(rows, row)
+		count, lastID = count+1, job.DisplayID
+		listing.Add(job)
 	})
 	if err != nil {
 		return err
 	}
-	rows = inOrder(rows, o.duplicates)
-
-	switch out := cmd.OutOrStdout(); {
-	case wantsJSON(cmd):
-		return report.WriteJSON(out, rows)
-	case o.csv:
-		return report.WriteDelimited(out, rows, columns, ",", !o.noHeader)
-	case o.parsable:
-		return report.WriteDelimited(out, rows, columns, "|", !o.noHeader)
-	case len(rows) == 0 && !filter.Since.IsZero():
+	switch {
+	case wantsJSON(cmd) || o.csv || o.parsable:
+	case count == 0 && !filter.Since.IsZero():
 		source.Warn(fmt.Sprintf("no job held a GPU or a share since %s: -S looks further back, and -a at all users", text.Time(filter.Since)))
-	case len(rows) == 0:
+	case count == 0:
 		source.Warn("no job held a GPU or a share")
-	case len(rows) == 1 && len(filter.IDs) == 1 && strings.HasPrefix(rows[0].DisplayID, o.jobs+"_"):
+	case count == 1 && len(filter.IDs) == 1 && strings.HasPrefix(lastID, o.jobs+"_"):
 		source.Warn(fmt.Sprintf("%s is the raw id of one task: -j '%[1]s_*' lists the whole array", o.jobs))
 	}
-	return show(cmd, nil, func(s *text.Screen) { report.DrawJobs(s, rows, columns, !o.noHeader) })
+	return listing.Write(cmd.OutOrStdout())
 }
 
-// inOrder sorts the rows, and keeps only the last run of each job unless all are wanted.
-func inOrder(rows []report.Row, allRuns bool) []report.Row {
-	slices.SortStableFunc(rows, func(a, b report.Row) int { return fleet.Compare(a.Job, b.Job) })
-	if allRuns {
-		return rows
+func (o *jobsOptions) form(cmd *cobra.Command, columns []report.Column) report.Form {
+	switch {
+	case wantsJSON(cmd):
+		return report.AsJSON()
+	case o.csv:
+		return report.AsDelimited(columns, ",", !o.noHeader)
+	case o.parsable:
+		return report.AsDelimited(columns, "|", !o.noHeader)
+	default:
+		return report.AsTable(newScreen(cmd), columns, !o.noHeader)
 	}
-	last := map[[4]string]int{}
-	for i, row := range rows {
-		last[row.Identity()] = i
-	}
-	kept := rows[:0]
-	for i, row := range rows {
-		if last[row.Identity()] == i {
-			kept = append(kept, row)
-		}
-	}
-	return kept
 }
 
 // ownJobs is the list of users that sacct selects by default.

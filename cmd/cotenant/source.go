@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/user"
+	"runtime/debug"
 	"strconv"
 	"time"
 
@@ -52,6 +53,15 @@ func (f *sourceFlags) open(cmd *cobra.Command) (*fleet.Source, func(), error) {
 		return source, func() { file.Close() }, nil
 	}
 	return source, func() {}, nil
+}
+
+// collectGarbageSeldom suits a pass over many jobs, in which nearly all that is read is soon garbage.
+// The limit is where the collector starts to work harder, and no limit on the number of jobs.
+func collectGarbageSeldom() {
+	if os.Getenv("GOGC")+os.Getenv("GOMEMLIMIT") == "" {
+		debug.SetGCPercent(800)
+		debug.SetMemoryLimit(280 << 20)
+	}
 }
 
 // eachJob visits the selected jobs, and shows progress.

@@ -4,16 +4,12 @@ import (
 	"bytes"
 	"fmt"
 	"os"
-	"runtime/debug"
 
 	"github.com/spf13/cobra"
 
 	"cotenant/cmd/text"
 	"cotenant/cmd/totals"
 )
-
-// summaryMemory is where the collector starts to work harder, not a limit on the number of jobs.
-const summaryMemory = 220 << 20
 
 type summaryOptions struct {
 	sourceFlags
@@ -62,10 +58,7 @@ func (o *summaryOptions) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	if os.Getenv("GOGC")+os.Getenv("GOMEMLIMIT") == "" { // nearly all that is read is soon garbage
-		debug.SetGCPercent(800)
-		debug.SetMemoryLimit(summaryMemory)
-	}
+	collectGarbageSeldom()
 	top := max(int(o.top), 1)
 	builder := totals.NewBuilder(filter.Since, filter.Until, top)
 	if err := eachJob(cmd, source, filter, builder.Add); err != nil {

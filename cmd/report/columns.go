@@ -20,6 +20,8 @@ type Column struct {
 	number bool
 	pretty func(*text.Screen, Row) string
 	plain  func(Row) string // "" if unknown
+
+	mark, footnote string // A table in which a cell has the mark ends with the footnote.
 }
 
 func words[S ~string](name string, width int, of func(Row) S) Column {
@@ -58,6 +60,11 @@ func (c Column) shown(pretty func(*text.Screen, Row) string) Column {
 	return c
 }
 
+func (c Column) noted(mark, footnote string) Column {
+	c.mark, c.footnote = mark, footnote
+	return c
+}
+
 func exact(value float64) string {
 	return strings.TrimSuffix(strings.TrimRight(strconv.FormatFloat(value, 'f', 4, 64), "0"), ".")
 }
@@ -90,10 +97,10 @@ var columns = []Column{
 	words("Mode", 32, func(r Row) fleet.Text { return r.Mode }),
 	amount("Busy", text.Percent, func(r Row) *float64 { return r.Busy }).shown(func(_ *text.Screen, r Row) string {
 		return text.Or(r.Busy, text.Percent) + partial(r)
-	}),
+	}).noted("*", "measured for only a part of the job: see -o Coverage,Missing"),
 	amount("ShareUsed", text.Percent, func(r Row) *float64 { return r.ShareUsed }).shown(func(s *text.Screen, r Row) string {
-		return s.Paint(useStyle(r.ShareUsed), text.Or(r.ShareUsed, text.Percent))
-	}),
+		return s.Paint(useStyle(r.ShareUsed), text.Or(r.ShareUsed, text.Ratio))
+	}).noted("x", "times its share: a job can use GPU time that its neighbours leave idle"),
 	amount("Coverage", text.Percent, func(r Row) *float64 { return r.Coverage }),
 	amount("MemPeak", text.Size, func(r Row) *float64 { return r.MemoryPeak }),
 	amount("MemHeld", text.Size, func(r Row) *float64 { return r.MemoryLimit }),
@@ -121,7 +128,9 @@ func holding(job fleet.Job) string {
 }
 
 // ColumnNames lists what -o takes.
-func ColumnNames() []string {
+func ColumnNames() []string { return namesOf(columns) }
+
+func namesOf(columns []Column) []string {
 	names := make([]string, len(columns))
 	for i, column := range columns {
 		names[i] = column.Name

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"iter"
 	"slices"
 	"strings"
 
@@ -26,73 +27,156 @@ func NewRow(job fleet.Job) Row {
 	return Row{Job: job, Mode: job.Mode(), QueueWait: job.Waited(), Figures: job.Figures()}
 }
 
-// DrawJobs lays rows out as a table.
-func DrawJobs(s *text.Screen, rows []Row, chosen []Column, header bool) {
-	headings := make([]string, len(chosen))
-	for i, column := range chosen {
+// Form is a way to print rows. It makes each into text as it comes, so that only the text has to be kept.
+type Form interface {
+	render(Row) (string, error)
+	// write may go through the rows twice. Its writer keeps the first error.
+	write(out *bufio.Writer, rendered iter.Seq[string])
+}
+
+// cellBreak parts the cells of a rendered row. Clean text has none.
+const cellBreak = "\x00"
+
+type tableForm struct {
+	screen  *text.Screen
+	columns []Column
+	header  bool
+}
+
+// AsTable is for people. The screen says whether there is colour.
+func AsTable(screen *text.Screen, columns []Column, header bool) Form {
+	return tableForm{screen, columns, header}
+}
+
+func (f tableForm) render(row Row) (string, error) {
+	cells := make([]string, len(f.columns))
+	for i, column := range f.columns {
+		cells[i] = column.pretty(f.screen, row)
+	}
+	return strings.Join(cells, cellBreak), nil
+}
+
+func (f tableForm) write(out *bufio.Writer, rendered iter.Seq[string]) {
+	headings, marked := make([]string, len(f.columns)), make([]bool, len(f.columns))
+	for i, column := range f.columns {
 		if column.number {
 			headings[i] = ">"
 		}
-		if header {
+		if f.header {
 			headings[i] += column.Name
 		}
 	}
-	cells := make([][]string, len(rows))
-	for i, row := range rows {
-		for _, column := range chosen {
-			cells[i] = append(cells[i], column.pretty(s, row))
+	layout := f.screen.NewLayout(headings)
+	for row := range rendered {
+		cells := strings.Split(row, cellBreak)
+		layout.Fit(cells)
+		for i, column := range f.columns {
+			marked[i] = marked[i] || column.mark != "" && strings.Contains(cells[i], column.mark)
 		}
 	}
-	s.Table(headings, cells)
-	if header && slices.Contains(headings, ">Busy") && slices.ContainsFunc(rows, func(r Row) bool { return partial(r) != "" }) {
-		s.Line("* measured for only a part of the job: see -o Coverage,Missing")
+	if f.header {
+		fmt.Fprintln(out, layout.Format(layout.Header))
+	}
+	for row := range rendered {
+		fmt.Fprintln(out, layout.Format(strings.Split(row, cellBreak)))
+	}
+	for i, column := range f.columns {
+		if f.header && marked[i] {
+			fmt.Fprintln(out, column.mark, column.footnote)
+		}
 	}
 }
 
-// WriteDelimited writes rows for scripts: CSV if the delimiter is a comma, and otherwise as sacct -P does,
-// but with "?" for a delimiter inside a value.
-func WriteDelimited(out io.Writer, rows []Row, chosen []Column, delimiter string, header bool) error {
-	buffered := bufio.NewWriter(out)
-	asCSV := csv.NewWriter(buffered)
-	cells := make([]string, len(chosen))
-	write := func(value func(Column) string) { // the writers keep the first error
-		for i, column := range chosen {
-			if delimiter == "," {
-				cells[i] = text.Cell(value(column))
-			} else {
-				cells[i] = strings.ReplaceAll(text.Clean(value(column)), delimiter, "?")
-			}
+type delimitedForm struct {
+	columns   []Column
+	delimiter string
+	header    bool
+}
+
+// AsDelimited is for scripts: CSV if the delimiter is a comma, and otherwise as sacct -P does, but with "?"
+// for a delimiter inside a value.
+func AsDelimited(columns []Column, delimiter string, header bool) Form {
+	return delimitedForm{columns, delimiter, header}
+}
+
+func (f delimitedForm) render(row Row) (string, error) {
+	cells := make([]string, len(f.columns))
+	for i, column := range f.columns {
+		if f.delimiter == "," {
+			cells[i] = text.Cell(column.plain(row))
+		} else {
+			cells[i] = strings.ReplaceAll(text.Clean(column.plain(row)), f.delimiter, "?")
 		}
-		if delimiter == "," {
+	}
+	return strings.Join(cells, cellBreak), nil
+}
+
+func (f delimitedForm) write(out *bufio.Writer, rendered iter.Seq[string]) {
+	asCSV := csv.NewWriter(out)
+	defer asCSV.Flush()
+	write := func(cells []string) {
+		if f.delimiter == "," {
 			_ = asCSV.Write(cells)
 		} else {
-			fmt.Fprintln(buffered, strings.Join(cells, delimiter))
+			fmt.Fprintln(out, strings.Join(cells, f.delimiter))
 		}
 	}
-	if header {
-		write(func(c Column) string { return c.Name })
+	if f.header {
+		write(namesOf(f.columns))
 	}
-	for _, row := range rows {
-		write(func(c Column) string { return c.plain(row) })
+	for row := range rendered {
+		write(strings.Split(row, cellBreak))
 	}
-	asCSV.Flush()
+}
+
+type jsonForm struct{}
+
+// AsJSON is an array, with a row to a line.
+func AsJSON() Form { return jsonForm{} }
+
+func (jsonForm) render(row Row) (string, error) {
+	encoded, err := json.Marshal(row)
+	if err != nil {
+		return "", fmt.Errorf("job %s: %w", row.DisplayID, err)
+	}
+	return string(encoded), nil
+}
+
+func (jsonForm) write(out *bufio.Writer, rendered iter.Seq[string]) {
+	fmt.Fprint(out, "[")
+	separator := "\n"
+	for row := range rendered {
+		fmt.Fprint(out, separator, row)
+		separator = ",\n"
+	}
+	fmt.Fprint(out, "\n]\n")
+}
+
+func writeRows(out io.Writer, form Form, rows []Row) (err error) {
+	rendered := make([]string, len(rows))
+	for i, row := range rows {
+		if rendered[i], err = form.render(row); err != nil {
+			return err
+		}
+	}
+	buffered := bufio.NewWriter(out)
+	form.write(buffered, slices.Values(rendered))
 	return buffered.Flush()
 }
 
-// WriteJSON writes rows as an array, one to a line.
-func WriteJSON(out io.Writer, rows []Row) error {
-	buffered := bufio.NewWriter(out)
-	fmt.Fprint(buffered, "[")
-	for i, row := range rows {
-		encoded, err := json.Marshal(row)
-		if err != nil {
-			return fmt.Errorf("job %s: %w", row.DisplayID, err)
-		}
-		if i > 0 {
-			fmt.Fprint(buffered, ",")
-		}
-		fmt.Fprintf(buffered, "\n%s", encoded)
-	}
-	fmt.Fprintln(buffered, "\n]")
-	return buffered.Flush()
+// DrawJobs lays a few rows out as a table, in the order given. A Listing is for many.
+func DrawJobs(s *text.Screen, rows []Row, chosen []Column, header bool) {
+	_ = writeRows(s, AsTable(s, chosen, header), rows) // neither a table nor a screen can fail
 }
+
+// WriteDelimited writes rows for scripts, in the order given.
+//
+// Deprecated: use a Listing with AsDelimited.
+func WriteDelimited(out io.Writer, rows []Row, chosen []Column, delimiter string, header bool) error {
+	return writeRows(out, AsDelimited(chosen, delimiter, header), rows)
+}
+
+// WriteJSON writes rows as an array, in the order given.
+//
+// Deprecated: use a Listing with AsJSON.
+func WriteJSON(out io.Writer, rows []Row) error { return writeRows(out, AsJSON(), rows) }

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jedib0t/go-pretty/v6/table"
 	pretty "github.com/jedib0t/go-pretty/v6/text"
 	"golang.org/x/term"
 )
@@ -83,35 +82,6 @@ func Spark(fraction *float64) string {
 
 // Cut shortens text to a width.
 func Cut(text string, width int) string { return pretty.Snip(text, width, "…") }
-
-// Table adds columns of clean text. A heading that starts with ">" is set to the right, as for numbers.
-func (s *Screen) Table(headings []string, rows [][]string) {
-	writer := table.NewWriter()
-	writer.SetStyle(table.Style{Box: table.BoxStyle{PaddingRight: "  "}})
-	var header table.Row
-	var columns []table.ColumnConfig
-	for i, heading := range headings {
-		heading, right := strings.CutPrefix(heading, ">")
-		if right {
-			columns = append(columns, table.ColumnConfig{Number: i + 1, Align: pretty.AlignRight, AlignHeader: pretty.AlignRight})
-		}
-		header = append(header, s.Paint(Bold, heading))
-	}
-	writer.SetColumnConfigs(columns)
-	if len(headings) > 0 && strings.Trim(strings.Join(headings, ""), ">") != "" {
-		writer.AppendHeader(header)
-	}
-	for _, row := range rows {
-		cells := make(table.Row, len(row))
-		for i, cell := range row {
-			cells[i] = cell
-		}
-		writer.AppendRow(cells)
-	}
-	for line := range strings.Lines(writer.Render()) {
-		s.Line("%s", strings.TrimSuffix(line, "\n"))
-	}
-}
 
 // Progress counts jobs on a terminal, once the work has lasted long enough for someone to wonder.
 type Progress struct {

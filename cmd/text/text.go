@@ -35,13 +35,16 @@ func Word[S ~string](text S) string {
 	return Clean(text)
 }
 
-// Cell makes text safe in a CSV file: a spreadsheet runs a cell that starts like a formula.
+// Cell makes text safe in a CSV file: a spreadsheet runs a cell that starts like a formula. In much of
+// the world it also starts a cell at each semicolon.
 func Cell(text string) string {
-	text = Clean(text)
-	if start := strings.TrimLeft(text, " "); start != "" && strings.ContainsAny(start[:1], "=+-@") {
-		return "'" + text
+	parts := strings.Split(Clean(text), ";")
+	for i, part := range parts {
+		if strings.IndexAny(strings.TrimLeft(part, ` "`), "=+-@") == 0 {
+			parts[i] = "'" + part
+		}
 	}
-	return text
+	return strings.Join(parts, ";")
 }
 
 // Export is the shell's command that sets a variable to any text.

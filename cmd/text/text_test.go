@@ -8,7 +8,7 @@ import (
 func TestFormats(t *testing.T) {
 	for _, test := range [][2]string{
 		{Clean("a\x1b[2J\r\n\u009b\u202eé"), "a?[2J????é"},
-		{Cell("=1+1"), "'=1+1"}, {Cell(" @sum"), "' @sum"}, {Cell("\t=1"), "?=1"}, {Cell("a=1"), "a=1"},
+		{Cell("=1+1"), "'=1+1"}, {Cell(" @sum"), "' @sum"}, {Cell("\t=1"), "?=1"}, {Cell("a=1"), "a=1"}, {Cell(`a;"=1;b`), `a;'"=1;b`},
 		{Number(0), "0"}, {Number(0.00123), "0.0012"}, {Number(9.96), "10"}, {Number(-1234567), "-1,234,567"}, {Number(-1e-12), "0"},
 		{Clock(90061), "1-01:01:01"}, {Span(0.0015), "1.5 ms"}, {Span(7200), "2 h"}, {Energy(7.2e6), "2 kWh"},
 		{Percent(0.001), "<1%"}, {Percent(0), "0%"}, {Percent(0.375), "37.5%"},
