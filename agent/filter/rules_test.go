@@ -112,7 +112,7 @@ func TestPolicies(t *testing.T) {
 		`ntasks_per_tres=2, num_tasks=2`:     "gres/shard:2 4 32000 1" + told,
 		one + `partition="mps"`:              "gres/mps:25 8 32000" + told,
 		one + `partition="v100"`:             "gres/shard:8 32 128000 | 100% of a GPU",
-		one + `partition="mixed"`:            "gres/shard:mig:2 8 32000 [cotenant-policy: mode=mig limit=0 in=mixed//] | 19.0G",
+		one + `partition="mixed"`:            "gres/shard:mig:2 8 32000 [cotenant-policy: mode=mig limit=0 in=mixed//] | 19.0 GiB",
 		one + `partition="lean,p"`:           quarter + told,
 		one + `env={share="100%"}`:           "gres/shard:8 32 128000",
 		one + `env={limit="10%"}`:            quarter + told,
