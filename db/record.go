@@ -25,6 +25,9 @@ func split(whole *share.Run) (share.Run, detail) {
 	run := whole.Clone()
 	rest := detail{Command: run.Command, Notes: run.Notes, Timeline: run.Usage.Timeline}
 	run.Command, run.Notes, run.Usage.Timeline = "", nil, share.Timeline{}
+	for _, note := range rest.Notes {
+		run.AddNote(note.Kind, "") // Totals count runs by these.
+	}
 	for i := range run.Allocations {
 		rest.Reasons = append(rest.Reasons, run.Allocations[i].Reason)
 		run.Allocations[i].Reason = ""

@@ -52,7 +52,7 @@ func TestRunComesBack(t *testing.T) {
 
 	page, err = d.Runs(t.Context(), share.Query{Brief: true}, everyone)
 	must(t, err)
-	run.Command, run.Notes, run.Allocations[0].Reason, run.Usage.Timeline = "", nil, "", share.Timeline{}
+	run.Command, run.Notes[0].Text, run.Allocations[0].Reason, run.Usage.Timeline = "", "", "", share.Timeline{}
 	run.Usage.Kernels.Bursts, run.Usage.Kernels.Gaps = share.Histogram{}, share.Histogram{}
 	if diff := cmp.Diff([]share.Run{run}, page.Runs); diff != "" {
 		t.Error(diff)

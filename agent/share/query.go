@@ -12,7 +12,7 @@ type Query struct {
 	Since      time.Time `json:"since,omitzero"` // still running at or after this
 	Until      time.Time `json:"until,omitzero"` // started before this
 
-	// Brief leaves out timelines, histograms, notes, commands and reasons, for queries over many runs.
+	// Brief leaves out timelines, histograms, the text of notes, commands and reasons, for queries over many runs.
 	Brief bool `json:"brief,omitempty"`
 	// Packed lets the agent send brief runs as it stores them, which costs far less than JSON.
 	Packed bool `json:"packed,omitempty"`

@@ -24,6 +24,7 @@ type SacctQuery struct {
 	Users, Accounts []string
 	Since, Until    time.Time
 	Window          time.Duration // the longest period to ask for at once; 0 for as long as slurmdbd allows
+	Steps           bool          // Read steps too, as is done for named jobs.
 }
 
 func (q SacctQuery) arguments(commentField string) []string {
@@ -34,7 +35,10 @@ func (q SacctQuery) arguments(commentField string) []string {
 	}
 	args := []string{"--parsable2", "--duplicates", "--noconvert"}
 	if len(q.Jobs) > 0 {
-		args = append(args, "--jobs="+strings.Join(q.Jobs, ","), "--format="+fields+",TRESUsageInTot")
+		args = append(args, "--jobs="+strings.Join(q.Jobs, ","))
+	}
+	if len(q.Jobs) > 0 || q.Steps {
+		args = append(args, "--format="+fields+",TRESUsageInTot")
 	} else { // steps would be most of slurmdbd's work
 		args = append(args, "--allocations", "--format="+fields)
 	}

@@ -11,7 +11,7 @@ import (
 )
 
 // DumpCommand saves all that the reader uses.
-const DumpCommand = "sacct -P -a -D -S START -o JobID,JobIDRaw,JobName,User,Account,Partition,State,Submit,Start,End,Elapsed,NodeList,AllocTRES,AdminComment,TRESUsageInTot"
+const DumpCommand = "sacct -P -a -D -S START -o JobID,JobIDRaw,JobName,User,Account,Partition,QOS,State,Submit,Start,End,Elapsed,NodeList,AllocTRES,AdminComment,TRESUsageInTot"
 
 // maxAlignments bounds the search for the delimiters that belong to a user's text.
 const maxAlignments = 2000

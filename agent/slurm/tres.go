@@ -19,6 +19,8 @@ type TRES struct {
 	// GPUs counts as Slurm does, so a MIG slice that is a GRES of its own is one.
 	GPUs, Shards, MPS int
 	GPUType           string // several are joined by +
+	// Guest says that it has a guest's place on a GPU. Before Slurm 23.02 such a place is named as a NIC is.
+	Guest, NIC bool
 
 	// GPUUtil is a percentage summed over GPUs, and GPUMemory is bytes. Only usage lists have them.
 	GPUUtil, GPUMemory *float64
@@ -70,6 +72,10 @@ func ParseTRES(list string) (TRES, error) {
 			err = tres.addGRES(&shards, gpuType, value)
 		case "mps":
 			err = tres.addGRES(&mps, gpuType, value)
+		case "guest":
+			tres.Guest = value != "0"
+		case "nic":
+			tres.NIC = value != "0"
 		case "gpuutil":
 			tres.GPUUtil = new(float64)
 			*tres.GPUUtil, err = parseScaled(value, 1)

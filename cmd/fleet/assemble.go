@@ -37,6 +37,8 @@ func (s *Source) newJob(record *slurm.Record, runs []share.Run) Job {
 		job.GRES, job.Shards = "shard", &held.Shards
 	case held.MPS > 0:
 		job.GRES, job.Shards = "mps", &held.MPS
+	case held.Guest:
+		job.GRES = share.GuestGRES
 	}
 	perGPU := s.ShardsPerGPU
 	if len(runs) == 0 {
@@ -44,6 +46,9 @@ func (s *Source) newJob(record *slurm.Record, runs []share.Run) Job {
 		job.otherSource = cmp.Or(record.UseSource, "sacct")
 	} else {
 		perGPU = job.addRuns()
+	}
+	if job.GRES == share.GuestGRES {
+		job.GPUs = new(0.0) // It holds nothing.
 	}
 	if job.GPUs == nil && job.Shards != nil && perGPU > 0 && (job.GRES == "shard" || len(runs) > 0) {
 		job.GPUs = new(float64(*job.Shards) / float64(perGPU))

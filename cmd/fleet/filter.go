@@ -16,6 +16,8 @@ type Filter struct {
 	Since, Until                time.Time
 	// Detail asks for timelines and notes, and prefers an agent's record to the summary in sacct.
 	Detail bool
+	// Steps asks sacct for jobs' steps too, which hold Slurm's own figures of GPU use.
+	Steps bool
 }
 
 // ID selects one job, or with All every task of an array or part of a heterogeneous job.
@@ -35,10 +37,12 @@ func (id ID) matches(job Job) bool {
 	return job.DisplayID == id.Display
 }
 
-func (f Filter) matches(job Job) bool {
-	among := func(names []string, name Text) bool {
-		return len(names) == 0 || slices.ContainsFunc(names, func(wanted string) bool { return strings.EqualFold(wanted, string(name)) })
-	}
+func among(names []string, name Text) bool {
+	return len(names) == 0 || slices.ContainsFunc(names, func(wanted string) bool { return strings.EqualFold(wanted, string(name)) })
+}
+
+// Matches tells whether the filter selects a job.
+func (f Filter) Matches(job Job) bool {
 	end := job.End
 	if end == nil && job.Start != nil && job.Elapsed != nil && job.State != Running && job.State != "SUSPENDED" { // a dump without End
 		end = new(job.Start.Add(time.Duration(*job.Elapsed * float64(time.Second))))
@@ -65,7 +69,7 @@ func (f Filter) agentQuery() share.Query {
 }
 
 func (f Filter) sacctQuery() slurm.SacctQuery {
-	query := slurm.SacctQuery{Users: f.Users, Accounts: f.Accounts, Since: f.Since, Until: f.Until}
+	query := slurm.SacctQuery{Users: f.Users, Accounts: f.Accounts, Since: f.Since, Until: f.Until, Steps: f.Steps}
 	for _, id := range f.IDs {
 		query.Jobs = append(query.Jobs, id.Display)
 	}

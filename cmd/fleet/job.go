@@ -46,7 +46,7 @@ type Job struct {
 	End     *time.Time `json:"end"`
 	Elapsed *float64   `json:"elapsed_seconds"`
 
-	GRES    string   `json:"gres"` // "gpu", "shard" or "mps"
+	GRES    string   `json:"gres"` // "gpu", "shard", "mps" or "guest"
 	GPUs    *float64 `json:"gpus"` // over all nodes; a fraction for a share, and nil if its size is unknown
 	Shards  *int     `json:"shards"`
 	GPUType Text     `json:"gpu_type"`

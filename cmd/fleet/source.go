@@ -45,7 +45,7 @@ func (s *Source) warn(message string) {
 // the runs that wait for another source.
 func (s *Source) Each(ctx context.Context, filter Filter, visit func(Job)) error {
 	emit := func(record *slurm.Record, runs []share.Run) {
-		if job := s.newJob(record, runs); job.GRES != "" && filter.matches(job) {
+		if job := s.newJob(record, runs); job.GRES != "" && filter.Matches(job) {
 			visit(job)
 		}
 	}
@@ -104,4 +104,7 @@ func (s *Source) readDump(ctx context.Context, detail bool, emit recordUser) err
 	return nil
 }
 
-func heldGPU(record *slurm.Record) bool { return record.Alloc.HasGPU() && record.State != "PENDING" }
+// heldGPU is also true of a job that may have been a guest. Only its summary can tell that from one with a real NIC.
+func heldGPU(record *slurm.Record) bool {
+	return (record.Alloc.HasGPU() || record.Alloc.Guest || record.Alloc.NIC) && record.State != "PENDING"
+}

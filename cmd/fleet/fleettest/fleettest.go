@@ -72,6 +72,15 @@ func Run(spec Spec) share.Run {
 	return run
 }
 
+// Guest is a guest's run on a GPU that others held throughout.
+func Guest(spec Spec) share.Run {
+	run := Run(spec)
+	held, seconds := &run.Allocations[0], spec.Busy*spec.Length.Seconds()
+	held.Mode, held.GRES, held.Count, held.Share, held.MemoryLimit = share.Guest, share.GuestGRES, 0, 0, new(10*share.GiB)
+	run.Usage.Visit = &share.Visit{GPUSeconds: seconds, GainedSeconds: seconds, OwnersLostSeconds: seconds / 100}
+	return run
+}
+
 // Row is the line that sacct would print for a job that ended, with the summaries of these runs.
 func Row(runs ...share.Run) string {
 	run, comment := runs[0], ""
