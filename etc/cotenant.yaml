@@ -141,6 +141,9 @@ metrics:
   listen: ""
   # How long a job's GPU must be idle before the metrics count it.
   idle_after: 15m
+  # Also serve each running job's figures, with its id, name, user and account. Whoever reaches the
+  # port can read them, whatever Slurm's PrivateData says.
+  name_jobs: false
 
 # The co-scheduler, `cotenantd coschedule`, which runs beside slurmctld. (restart it)
 pack:

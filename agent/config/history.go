@@ -44,6 +44,7 @@ type Retention struct {
 type Metrics struct {
 	Listen    string        `mapstructure:"listen"` // empty for none
 	IdleAfter time.Duration `mapstructure:"idle_after"`
+	NameJobs  bool          `mapstructure:"name_jobs"`
 }
 
 func historyDefaults() History {

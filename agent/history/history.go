@@ -120,6 +120,7 @@ func (s *Service) keepUp(ctx context.Context) {
 	collector := metrics.Collector{
 		Status: s.status, Store: s.store,
 		IdleAfter: func() time.Duration { return s.settings.Load().Metrics.IdleAfter },
+		NameJobs:  func() bool { return s.settings.Load().Metrics.NameJobs },
 	}
 	for {
 		settings := s.settings.Load()

@@ -1,6 +1,6 @@
 // Package metrics serves a node's state to Prometheus. Anyone who reaches the port can read it, and
-// every label value is a stored series, so no label names a job or a user: the number of series
-// depends on the hardware alone. An unknown value is left out.
+// every label value is a stored series, so unless the admin asks, no label names a job or a user,
+// and the number of series depends on the hardware alone. An unknown value is left out.
 package metrics
 
 import (
@@ -27,6 +27,7 @@ type Collector struct {
 	Status    func() share.Status
 	Store     Store
 	IdleAfter func() time.Duration
+	NameJobs  func() bool // nil for never
 }
 
 func describe(name, help string, labels ...string) *prometheus.Desc {
@@ -46,11 +47,13 @@ var (
 	gpuPower       = describe("gpu_power_watts", "Power that the GPU draws.", "uuid")
 	gpuEnergy      = describe("gpu_energy_joules_total", "Energy that the GPU used since the agent started.", "uuid")
 	gpuIdleEnergy  = describe("gpu_idle_energy_joules_total", "Estimate of the part of that energy charged to no job.", "uuid")
-	gpuJobs        = describe("gpu_jobs", "Jobs on the GPU.", "uuid")
+	gpuJobs        = describe("gpu_jobs", "Jobs that hold the GPU or a share of it.", "uuid")
+	gpuGuests      = describe("gpu_guests", "Guests on the GPU. They are in no other figure of its jobs.", "uuid")
 	gpuAllocated   = describe("gpu_allocated_ratio", "Fraction of the GPU that jobs hold.", "uuid")
 	gpuUsed        = describe("gpu_used_ratio", "Fraction of the GPU that its jobs use. Absent if one job's use is unknown.", "uuid")
 	gpuIdleJobs    = describe("gpu_idle_jobs", "Jobs known to have been idle for metrics.idle_after.", "uuid")
 	gpuIdleHeld    = describe("gpu_idle_allocated_ratio", "Fraction of the GPU that those idle jobs hold.", "uuid")
+	gpuIdleMemory  = describe("gpu_idle_memory_bytes", "The GPU memory that those idle jobs hold.", "uuid")
 	gpuUnmeasured  = describe("gpu_unmeasured_jobs", "Jobs whose GPU use is unknown. They never count as idle.", "uuid")
 	gpuUnenforced  = describe("gpu_unenforced_jobs", "Share jobs that run without limits since the agent was down at their start.", "uuid")
 	gpuShortfalls  = describe("gpu_shortfalls_total", "Jobs whose guarantee was not in force, since the agent started.", "uuid")
@@ -66,10 +69,18 @@ func (c Collector) Collect(out chan<- prometheus.Metric) {
 	status := c.Status()
 	node := series{out, []string{status.Node}}
 	node.gauge(nodeInfo, 1, status.Driver)
+	memory, nameJobs := memorySharesOf(status.GPUs), c.NameJobs != nil && c.NameJobs()
 	for _, gpu := range status.GPUs {
 		device := series{out, []string{status.Node, gpu.UUID}}
 		device.collectDevice(gpu)
-		device.collectJobs(gpu.Jobs, c.IdleAfter())
+		device.collectHarm(gpu.Harm)
+		device.collectGuests(gpu.Guests)
+		device.collectJobs(gpu.Jobs, c.IdleAfter(), memory)
+		for _, job := range gpu.Jobs {
+			if nameJobs {
+				device.collectJob(job, memory.of(job))
+			}
+		}
 	}
 
 	ctx, cancel := context.WithTimeout(context.Background(), storeTimeout)
@@ -91,6 +102,10 @@ type series struct {
 
 func (s series) gauge(desc *prometheus.Desc, value float64, labels ...string) {
 	s.ifKnown(desc, prometheus.GaugeValue, &value, labels...)
+}
+
+func (s series) counter(desc *prometheus.Desc, value float64, labels ...string) {
+	s.ifKnown(desc, prometheus.CounterValue, &value, labels...)
 }
 
 func (s series) ifKnown(desc *prometheus.Desc, kind prometheus.ValueType, value *float64, labels ...string) {
@@ -115,8 +130,8 @@ func (s series) collectDevice(gpu share.GPUStatus) {
 	s.ifKnown(gpuPower, prometheus.GaugeValue, gpu.Watts)
 	s.ifKnown(gpuEnergy, prometheus.CounterValue, gpu.EnergyJoules)
 	s.ifKnown(gpuIdleEnergy, prometheus.CounterValue, gpu.IdleEnergyJoules)
-	s.ifKnown(gpuShortfalls, prometheus.CounterValue, new(float64(gpu.Shortfalls)))
-	s.ifKnown(gpuTimeShort, prometheus.CounterValue, &gpu.ShortfallSeconds)
+	s.counter(gpuShortfalls, float64(gpu.Shortfalls))
+	s.counter(gpuTimeShort, gpu.ShortfallSeconds)
 
 	instances := map[[2]string]float64{}
 	for _, instance := range gpu.MIGInstances {
@@ -127,9 +142,14 @@ func (s series) collectDevice(gpu share.GPUStatus) {
 	}
 }
 
-func (s series) collectJobs(jobs []share.JobStatus, idleAfter time.Duration) {
-	var allocated, used, idle, idleHeld, unmeasured, unenforced float64
+func (s series) collectJobs(jobs []share.JobStatus, idleAfter time.Duration, memory memoryShares) {
+	var guests, allocated, used, idle, idleHeld, unmeasured, unenforced float64
+	idleMemory := new(0.0)
 	for _, job := range jobs {
+		if job.GRES == share.GuestGRES {
+			guests++
+			continue
+		}
 		allocated += job.Share
 		if job.Mode == share.Unenforced {
 			unenforced++
@@ -142,9 +162,16 @@ func (s series) collectJobs(jobs []share.JobStatus, idleAfter time.Duration) {
 		if job.IdleSeconds >= idleAfter.Seconds() {
 			idle++
 			idleHeld += job.Share
+			if bytes := memory.of(job); bytes != nil && idleMemory != nil {
+				*idleMemory += *bytes
+			} else {
+				idleMemory = nil
+			}
 		}
 	}
-	s.gauge(gpuJobs, float64(len(jobs)))
+	s.gauge(gpuJobs, float64(len(jobs))-guests)
+	s.gauge(gpuGuests, guests)
+	s.ifKnown(gpuIdleMemory, prometheus.GaugeValue, idleMemory)
 	s.gauge(gpuAllocated, allocated)
 	s.gauge(gpuIdleJobs, idle)
 	s.gauge(gpuIdleHeld, idleHeld)

@@ -30,25 +30,32 @@ func (store) Backlog(context.Context) (db.Backlog, error) {
 }
 func (store) Size(context.Context) (int64, error) { return 4096, nil }
 
-func job(now *share.Sample, idleSeconds float64) share.JobStatus {
+func job(id uint32, now *share.Sample, idleSeconds float64) share.JobStatus {
 	return share.JobStatus{
-		JobID: 987654, User: "secret", Account: "secret", Name: "secret",
+		JobID: 987650 + id, User: "secret", Account: "secret", Name: "secret",
 		Allocation: share.Allocation{Share: 0.25}, Now: now, IdleSeconds: idleSeconds,
 	}
 }
 
+func using(part, memory float64) *share.Sample {
+	return &share.Sample{GPUBusy: &part, GPUUsed: &part, GPUMemory: &memory}
+}
+
 // node has a GPU on which all is known, and one on which nothing is.
 func node() share.Status {
+	guest := job(6, using(0.5, 3), 600)
+	guest.Allocation = share.Allocation{GRES: share.GuestGRES, Mode: share.Guest, MemoryLimit: new(uint64(4))}
+	guest.Kernels = &share.Kernels{Refusals: 2, WaitedSeconds: new(7.0)}
 	return share.Status{Node: "n1", Driver: "535.1", GPUs: []share.GPUStatus{
 		{
 			UUID: "known", Name: "a \"b\"\n", Mode: "mps", MemoryBytes: 80, MemoryUsed: new(20.0), Busy: new(0.0), Watts: new(90.0),
 			EnergyJoules: new(1000.0), IdleEnergyJoules: new(400.0), Shortfalls: 2, ShortfallSeconds: 30,
-			Jobs: []share.JobStatus{
-				job(&share.Sample{GPUUsed: new(0.125)}, 0), job(&share.Sample{GPUUsed: new(0.0)}, 600), job(&share.Sample{GPUUsed: new(0.0)}, 5),
-			},
+			Harm:   &share.Harm{Noted: map[share.NoteKind]int64{share.NoteResized: 3}, SentBack: 4, RefusedAllocations: 9, WaitedSeconds: 12},
+			Guests: &share.GuestCounts{GPUSeconds: 50, GainedSeconds: 40, OwnersLostSeconds: 1},
+			Jobs:   []share.JobStatus{job(1, using(0.125, 1), 0), job(2, using(0, 8), 600), job(3, using(0, 2), 5), guest},
 		},
 		{
-			UUID: "unknown", Mode: "mig", Jobs: []share.JobStatus{job(nil, 600), job(&share.Sample{}, 600)},
+			UUID: "unknown", Mode: "mig", Jobs: []share.JobStatus{job(4, nil, 600), job(5, &share.Sample{}, 600)},
 			MIGInstances: []share.MIGInstance{{Profile: "1g.10gb", State: "in use"}, {Profile: "1g.10gb", State: "in use"}},
 		},
 	}}
@@ -63,8 +70,14 @@ func must(t *testing.T, err error) {
 
 func scrape(t *testing.T, status share.Status) string {
 	t.Helper()
+	return scrapeNaming(t, status, false)
+}
+
+func scrapeNaming(t *testing.T, status share.Status, jobs bool) string {
+	t.Helper()
 	server, err := Listen("127.0.0.1:0", Collector{
 		Status: func() share.Status { return status }, Store: store{}, IdleAfter: func() time.Duration { return time.Minute },
+		NameJobs: func() bool { return jobs },
 	})
 	must(t, err)
 	defer server.Close()
@@ -97,6 +110,15 @@ func TestValues(t *testing.T) {
 		`gpu_shortfalls_total{node="n1",uuid="known"} 2`,
 		`gpu_shortfall_seconds_total{node="n1",uuid="known"} 30`,
 		`outbox_runs{node="n1",state="blocked"} 1`,
+		`gpu_jobs{node="n1",uuid="known"} 3`,
+		`gpu_guests{node="n1",uuid="known"} 1`,
+		`gpu_guest_gained_seconds_total{node="n1",uuid="known"} 40`,
+		`gpu_idle_memory_bytes{node="n1",uuid="known"} 8`,
+		`gpu_job_events_total{kind="resized",node="n1",uuid="known"} 3`,
+		`gpu_job_events_total{kind="watchdog",node="n1",uuid="known"} 0`,
+		`gpu_requeued_jobs_total{node="n1",uuid="known"} 4`,
+		`gpu_refused_allocations_total{node="n1",uuid="known"} 9`,
+		`gpu_lost_seconds_total{cause="waiting",node="n1",uuid="known"} 12`,
 	} {
 		if !strings.Contains(text, "\ncotenant_"+want+"\n") {
 			t.Errorf("no %s in\n%s", want, text)
@@ -110,16 +132,37 @@ func TestValues(t *testing.T) {
 func TestJobsAddNoSeries(t *testing.T) {
 	crowded := node()
 	for range 50 {
-		crowded.GPUs[1].Jobs = append(crowded.GPUs[1].Jobs, job(nil, 0))
+		crowded.GPUs[1].Jobs = append(crowded.GPUs[1].Jobs, job(7, nil, 0))
 	}
 	text := scrape(t, crowded)
-	if strings.Count(text, "\n") != strings.Count(scrape(t, node()), "\n") || strings.Contains(text, "secret") || strings.Contains(text, "987654") {
+	if strings.Count(text, "\n") != strings.Count(scrape(t, node()), "\n") || strings.Contains(text, "secret") || strings.Contains(text, "98765") {
 		t.Errorf("jobs show in\n%s", text)
 	}
 }
 
+func TestJobsAreNamedIfTheAdminAsks(t *testing.T) {
+	status := node()
+	status.GPUs[0].Jobs[0].Name = "a\"}\n\xff" + strings.Repeat("é", 500)
+	status.GPUs[1].Jobs = append(status.GPUs[1].Jobs, status.GPUs[0].Jobs[1]) // a job on two GPUs
+	text := scrapeNaming(t, status, true)
+	for _, want := range []string{
+		`job_name="a\"}\n?` + strings.Repeat("é", 61) + `?"`,
+		`job_used_ratio{job_id="987651",node="n1",uuid="known"} 0.125`,
+		`job_memory_used_bytes{job_id="987652",node="n1",uuid="unknown"} 4`,
+		`job_waited_seconds_total{job_id="987656",node="n1",uuid="known"} 7`,
+	} {
+		if !strings.Contains(text, want) {
+			t.Errorf("no %s in\n%s", want, text)
+		}
+	}
+	if found := regexp.MustCompile(`job_(busy|used|idle|memory_used).*"98765[45]".*`).FindString(text); found != "" {
+		t.Errorf("an unknown value is served: %s", found)
+	}
+	promtool(t, text, "check", "metrics")
+}
+
 func TestShippedFilesNameTheMetricsThatExist(t *testing.T) {
-	name, text := regexp.MustCompile(`cotenant_\w+`), scrape(t, node())
+	name, text := regexp.MustCompile(`cotenant_\w+`), scrapeNaming(t, node(), true)
 	for _, path := range []string{dashboardFile, rulesFile, manualFile} {
 		for _, metric := range name.FindAllString(readFile(t, path), -1) {
 			if !strings.Contains(text, "\n"+metric+"{") {

@@ -26,7 +26,7 @@ func (n *Node) describeCard(c *roster.Card) share.GPUStatus {
 		Node: n.Name, UUID: c.UUID, Name: c.Name, Type: c.GRES.Type, Device: c.GRES.File,
 		Mode: cmp.Or(string(n.modeOf(c)), "idle"), Shards: c.Shards(), MemoryBytes: c.MemoryBytes,
 		Jobs: []share.JobStatus{}, MIGInstances: []share.MIGInstance{}, MIGFits: []string{},
-		Shortfalls: c.Shortfalls.Load(), ShortfallSeconds: time.Duration(c.TimeShort.Load()).Seconds(),
+		Shortfalls: c.Shortfalls.Load(), ShortfallSeconds: time.Duration(c.TimeShort.Load()).Seconds(), Harm: c.Harm.Read(),
 	}
 	if load := c.Load.Load(); load != nil {
 		gpu.MemoryUsed, gpu.Busy, gpu.Watts = load.MemoryUsed, load.Busy, load.Watts

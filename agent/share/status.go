@@ -30,6 +30,8 @@ type GPUStatus struct {
 	// Shortfalls counts the jobs whose guarantee was not in force since the agent started, and ShortfallSeconds for how long.
 	Shortfalls       int64   `json:"shortfalls"`
 	ShortfallSeconds float64 `json:"shortfall_seconds"`
+	// Harm is nil where it is not known, as it is away from the node.
+	Harm *Harm `json:"harm"`
 	// Guests is nil for a GPU that Slurm does not offer to guests. Its present guest is among Jobs.
 	Guests *GuestCounts `json:"guests"`
 
@@ -49,8 +51,9 @@ type JobStatus struct {
 	Name      string    `json:"name"`
 	Start     time.Time `json:"start"`
 	Allocation
-	Now         *Sample `json:"now"`
-	IdleSeconds float64 `json:"idle_seconds"`
+	Now         *Sample  `json:"now"`
+	IdleSeconds float64  `json:"idle_seconds"`
+	Kernels     *Kernels `json:"-"` // for the metrics of the agent itself
 }
 
 // MIGInstance is one GPU instance.

@@ -26,6 +26,8 @@ type Card struct {
 	// These count from the agent's start. The guarantee's watcher writes them.
 	Shortfalls atomic.Int64 // the jobs that got less than they were promised
 	TimeShort  atomic.Int64 // and for how many nanoseconds in all
+
+	Harm Tally // A job on several cards counts on its first.
 }
 
 // Shards is how many shards Slurm counts for the card.

@@ -200,6 +200,7 @@ func (j *Job) StatusOn(c *Card) share.JobStatus {
 		JobID: j.JobID, DisplayID: j.DisplayID, UID: j.UID, User: j.User, Account: j.Account,
 		Partition: j.Partition, Name: j.Name, Start: j.Start,
 		Allocation: j.run.Allocations[slices.Index(j.Cards, c)], Now: j.latest, IdleSeconds: j.run.Usage.IdleSeconds,
+		Kernels: j.run.Usage.Kernels,
 	}
 }
 
@@ -208,8 +209,12 @@ func (j *Job) StatusOn(c *Card) share.JobStatus {
 func (j *Job) Note(kind share.NoteKind, format string, args ...any) {
 	text := fmt.Sprintf(format, args...)
 	j.mu.Lock()
+	first := !j.run.HasNote(kind)
 	added := len(j.run.Notes) < maxNotes && j.run.AddNote(kind, text)
 	j.mu.Unlock()
+	if added && first {
+		j.CountHarm(func(harm *share.Harm) { harm.Noted[kind]++ })
+	}
 	if added {
 		j.Log.WithField("note", kind).Info(text)
 	}

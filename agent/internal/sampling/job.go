@@ -141,7 +141,8 @@ func (m *jobMeter) record(o *watch.Observation) {
 	// A total over several cards is unknown if any part is.
 	busyKnown := !slices.ContainsFunc(o.Uses, func(use monitor.Use) bool { return use.Busy == nil })
 	memoryKnown := !slices.ContainsFunc(o.Uses, func(use monitor.Use) bool { return use.Memory == nil })
-	var limit *uint64
+	var held share.Allocation
+	var before *share.Kernels
 	m.job.Update(func(run *share.Run) {
 		for i, use := range o.Uses {
 			if busyKnown {
@@ -155,12 +156,13 @@ func (m *jobMeter) record(o *watch.Observation) {
 			}
 		}
 		run.Usage.Add(run.Start, o.Sample)
+		held, before = run.Allocations[0], run.Usage.Kernels
 		if o.Kernels != nil {
 			run.Usage.Kernels = o.Kernels
 		}
-		limit = run.Allocations[0].MemoryLimit
 	})
-	if o.Kernels != nil && o.Kernels.Refusals > 0 && limit != nil {
+	m.job.CountHarm(func(harm *share.Harm) { harm.Count(held, o.Sample, before, o.Kernels) })
+	if limit := held.MemoryLimit; o.Kernels != nil && o.Kernels.Refusals > 0 && limit != nil {
 		m.job.Note(share.NoteOutOfMemory, "an allocation was refused at the job's GPU memory limit of %s.", share.FormatSize(*limit))
 	}
 }

@@ -45,6 +45,7 @@ func (q *Room) sendBack(ctx context.Context, j *roster.Job, job slurm.Job, r ret
 		return errNotRunning
 	}
 	j.Requeued = true
+	j.CountHarm(func(harm *share.Harm) { harm.SentBack++ })
 	j.Log.Info("sent back to the queue")
 	return nil
 }
