@@ -47,8 +47,8 @@ The files are in the form of Alibaba's 2023 GPU trace:
 			}
 			return showSimulation(cmd, result, plot.Page{
 				Title: "Filling a cluster (simulated)",
-				Lead: fmt.Sprintf("Simulated: %s allocates %.2f%% of %s at 130%% demand, and places %d of %d jobs.",
-					result.Policy, result.Allocated, text.Count(result.GPUs, "GPU"), result.Placed, result.Submitted),
+				Lead: fmt.Sprintf("Simulated: once jobs have asked for 130%% of the %s, the policy %s has given out %.2f%% of them. It found room for %d of %d jobs.",
+					text.Count(result.GPUs, "GPU"), result.Policy, result.Allocated, result.Placed, result.Submitted),
 				Lines: []plot.Lines{{
 					Title: "GPUs allocated (%)", X: "demand so far (% of the GPUs)",
 					Names: []string{result.Policy}, Series: [][]float64{result.Curve},
@@ -84,13 +84,16 @@ func showSimulation(cmd *cobra.Command, value any, page plot.Page) error {
 	}
 	return show(cmd, value, func(s *text.Screen) {
 		s.Paragraph("", page.Lead)
-		if len(page.Rows) > 0 {
-			headings := []string{page.Headings[0]}
-			for _, heading := range page.Headings[1:] {
+		for _, table := range page.Tables() {
+			headings := []string{table.Headings[0]}
+			for _, heading := range table.Headings[1:] {
 				headings = append(headings, ">"+heading)
 			}
 			s.Line("")
-			s.Table(headings, page.Rows)
+			if table.Title != "" {
+				s.Line("%s", s.Paint(text.Bold, table.Title))
+			}
+			s.Table(headings, table.Rows)
 		}
 		s.Line("\n%s", s.Paint(text.Bold, "Assumptions"))
 		for _, assumption := range page.Assumptions {

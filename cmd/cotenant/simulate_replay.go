@@ -9,9 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"cotenant/agent/pack/measured"
-	"cotenant/agent/pack/plot"
 	"cotenant/agent/pack/replay"
-	"cotenant/cmd/text"
 )
 
 const (
@@ -26,6 +24,7 @@ type replayFlags struct {
 	seed            uint64
 	interval        float64
 	source          sourceFlags
+	pools           []string
 	gpuMemory       string
 	busy, jobMemory string
 }
@@ -37,11 +36,16 @@ func simulateReplayCommand() *cobra.Command {
 		Short: "Replay jobs in time on whole GPUs, on stock shards and with cotenant",
 		Long: `Replay jobs in time on whole GPUs, on stock Slurm's shards and with cotenant's policies.
 
---from replays your own jobs. A job can share only if its busy share and memory peak are known, from
-cotenant's records (observe_only makes them) or Slurm's gres/gpuutil, or are assumed.
+--from replays your own jobs, and says how many GPUs would do with each policy. A job can share only if
+it is known how busy it kept its GPU and how much memory it took: from cotenant's records (observe_only
+makes them), from Slurm's or jobstats' figures, or from what you assume.
+Each partition and type of GPU is a pool of its own. A pool has the most GPUs that its jobs held at
+once, unless --pool or --gpus says otherwise.
+
 --data replays the published MISO measurements: see docs/packing.md for the files.`,
 		Example: `  sacct -a -P -S now-30days -o ALL > jobs.txt
-  cotenant simulate replay --from jobs.txt --assume-busy 40% --assume-memory 20G --html gain.html`,
+  cotenant simulate replay --from jobs.txt --assume-busy 40% --assume-memory 20G --html gain.html
+  cotenant simulate replay --from jobs.txt --gpus-per-node 4 --pool gpu/a100=64 --pool gpu/v100=16:32G`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := f.check(cmd); err != nil {
@@ -62,12 +66,13 @@ cotenant's records (observe_only makes them) or Slurm's gres/gpuutil, or are ass
 	flags := cmd.Flags()
 	flags.StringVar(&f.busy, "assume-busy", "", "with --from: the busy share of jobs that have none recorded, as a `PERCENT`")
 	flags.StringVar(&f.jobMemory, "assume-memory", "", "with --from: the GPU memory of jobs that have none recorded, as a `SIZE`")
-	flags.StringVar(&f.gpuMemory, "gpu-memory", "80G", "with --from: the `SIZE` of one GPU")
+	flags.StringVar(&f.gpuMemory, "gpu-memory", "80G", "with --from: the `SIZE` of one GPU, where it was not recorded")
+	flags.StringArrayVar(&f.pools, "pool", nil, "with --from: a pool's GPUs and their size, as `NAME=GPUS[:SIZE]`; may be repeated")
 	flags.StringVar(&f.data, "data", "", "the `DIR` of MISO's measurements")
 	flags.IntVar(&f.seeds, "seeds", 20, "with --data: replay `N` traces")
 	flags.Uint64Var(&f.seed, "seed", 1, "with --data: the first trace's seed `N`")
 	flags.Float64Var(&f.interval, "interval", 0, "with --data: mean `SECONDS` between arrivals (default: so that whole GPUs give the paper's figure)")
-	flags.IntVar(&f.gpus, "gpus", 0, "`N` GPUs in the cluster (default: the most that the dump held at once, or 8)")
+	flags.IntVar(&f.gpus, "gpus", 0, "`N` GPUs in the cluster, divided among its pools by their use (default: the most that the dump held at once, or 8)")
 	flags.IntVar(&f.perNode, "gpus-per-node", 2, "`N` GPUs in each node; the cluster is rounded up to whole nodes")
 	addSimulationFlags(cmd)
 	return cmd
@@ -79,6 +84,8 @@ func (f *replayFlags) check(cmd *cobra.Command) error {
 		return errors.New("name the jobs to replay, with either --from SACCT_DUMP or --data DIR")
 	case f.gpus < 0 || f.gpus > maxReplayGPUs || f.gpus == 0 && cmd.Flags().Changed("gpus"):
 		return fmt.Errorf("--gpus must be from 1 to %d", maxReplayGPUs)
+	case f.gpus > 0 && len(f.pools) > 0:
+		return errors.New("--gpus and --pool both give the number of GPUs: leave one out")
 	case f.perNode < 1 || f.perNode > 64:
 		return errors.New("--gpus-per-node must be from 1 to 64")
 	case f.seeds < 1 || f.seeds > maxReplaySeeds:
@@ -90,7 +97,7 @@ func (f *replayFlags) check(cmd *cobra.Command) error {
 	}
 	idle, other := []string{"seeds", "seed", "interval"}, "--data"
 	if f.data != "" {
-		idle, other = []string{"assume-busy", "assume-memory", "gpu-memory", "shards-per-gpu"}, "--from"
+		idle, other = []string{"assume-busy", "assume-memory", "gpu-memory", "shards-per-gpu", "pool"}, "--from"
 	}
 	for _, name := range idle {
 		if cmd.Flags().Changed(name) {
@@ -100,63 +107,12 @@ func (f *replayFlags) check(cmd *cobra.Command) error {
 	return nil
 }
 
-func (f *replayFlags) nodes(defaultGPUs int) int {
-	return (cmp.Or(f.gpus, defaultGPUs) + f.perNode - 1) / f.perNode
-}
+func (f *replayFlags) nodesFor(gpus int) int { return (gpus + f.perNode - 1) / f.perNode }
 
 func (f *replayFlags) replayMISO(*cobra.Command) (replay.Report, error) {
 	data, err := measured.ReadMISO(f.data)
 	if err != nil {
 		return replay.Report{}, fmt.Errorf("--data: %w", err)
 	}
-	return replay.MISO(data, replay.Experiment{Nodes: f.nodes(8), GPUsPerNode: f.perNode, FirstSeed: f.seed, Seeds: f.seeds, Interval: f.interval})
-}
-
-func replayPage(report replay.Report) plot.Page {
-	ours, spread := report.Result(replay.Cotenant), report.Result(replay.Spread)
-	page := plot.Page{
-		Title: "What sharing GPUs would give (simulated)",
-		Lead: fmt.Sprintf("Simulated, %s on %s: with cotenant the mean completion time is %s stock shards that are spread, %s stock first fit and %s whole GPUs. The 95th-percentile slowdown is %.2f, against %.2f when spread.",
-			text.Count(report.Jobs, "job"), text.Count(report.GPUs, "GPU"),
-			gainOver(report, replay.Spread), gainOver(report, replay.FirstFit), gainOver(report, replay.Whole), ours.Slowdown, spread.Slowdown),
-		Headings:    []string{"POLICY", "COMPLETION", "WAIT", "P95 SLOWDOWN", "GPU-HOURS", "KWH", "OUT OF MEMORY"},
-		Assumptions: report.Assumptions,
-	}
-	if spread.Shared == 0 {
-		page.Lead = fmt.Sprintf("Simulated: none of the %s can share a GPU, as far as is known. For jobs with no record of their use, try --assume-busy and --assume-memory.",
-			text.Count(report.Jobs, "job"))
-	}
-	if spread.Shared > 0 && report.Result(replay.Whole).Wait < 1 {
-		page.Lead += " Hardly a job waits for a whole GPU at this size: try fewer --gpus to see how many would do."
-	}
-	bars := plot.Bars{Title: "Mean completion time (s)", Marked: replay.Cotenant}
-	for _, r := range report.Results {
-		page.Rows = append(page.Rows, []string{
-			r.Policy, fmt.Sprintf("%.0f s", r.Completion), fmt.Sprintf("%.0f s", r.Wait), fmt.Sprintf("%.2f", r.Slowdown),
-			fmt.Sprintf("%.1f", r.GPUHours), text.Or(r.Energy, func(kwh float64) string { return fmt.Sprintf("%.2f", kwh) }), fmt.Sprintf("%.0f", r.Refused),
-		})
-		bars.Labels, bars.Values = append(bars.Labels, r.Policy), append(bars.Values, r.Completion)
-	}
-	lines := plot.Lines{Title: "Slowdown: completion time over run time alone", X: "percentile of jobs"}
-	for _, name := range []string{replay.Cotenant, replay.Spread, replay.FirstFit} {
-		lines.Names, lines.Series = append(lines.Names, name), append(lines.Series, report.Result(name).Slowdowns[:96])
-	}
-	page.Bars, page.Lines = []plot.Bars{bars}, []plot.Lines{lines}
-	return page
-}
-
-func gainOver(report replay.Report, other string) string {
-	gain, margin := report.Gain(replay.Cotenant, other)
-	amount := fmt.Sprintf("%.1f%%", 100*math.Abs(gain))
-	if margin != nil {
-		amount += fmt.Sprintf(" (±%.1f)", 100**margin)
-	}
-	switch {
-	case math.Abs(gain) < 0.0005:
-		return "the same as with"
-	case gain < 0:
-		return amount + " above"
-	default:
-		return amount + " below"
-	}
+	return replay.MISO(data, replay.Experiment{Nodes: f.nodesFor(cmp.Or(f.gpus, 8)), GPUsPerNode: f.perNode, FirstSeed: f.seed, Seeds: f.seeds, Interval: f.interval})
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -16,6 +15,7 @@ import (
 	"cotenant/agent/pack/speed"
 	"cotenant/agent/share"
 	"cotenant/cmd/fleet"
+	"cotenant/cmd/text"
 )
 
 // siteTrace turns a site's records into jobs to replay.
@@ -23,10 +23,9 @@ type siteTrace struct {
 	busy   *speed.Use // assumed where there is no record; nil for none
 	memory uint64     // likewise
 
-	jobs             []replay.Job
-	users            userNumbers
-	held             map[int64]float64 // the change in GPUs held at each second
-	skipped, assumed int
+	pools                  map[string]*sitePool
+	users                  userNumbers
+	jobs, skipped, assumed int
 }
 
 // userNumbers stand in for uids, which a dump from another host does not give.
@@ -40,7 +39,7 @@ func (u userNumbers) of(user fleet.Text) int {
 }
 
 func (f *replayFlags) newSiteTrace() (*siteTrace, error) {
-	trace := &siteTrace{users: userNumbers{}, held: map[int64]float64{}}
+	trace := &siteTrace{users: userNumbers{}, pools: map[string]*sitePool{}}
 	if f.busy != "" {
 		busy, err := share.ParsePercent(f.busy)
 		if err != nil {
@@ -58,9 +57,9 @@ func (f *replayFlags) newSiteTrace() (*siteTrace, error) {
 }
 
 func (f *replayFlags) replaySite(cmd *cobra.Command) (replay.Report, error) {
-	gpuMemory, err := share.ParseSize(f.gpuMemory)
-	if err != nil || gpuMemory < share.GiB {
-		return replay.Report{}, fmt.Errorf("--gpu-memory is %.40q: write a size of at least 1G", f.gpuMemory)
+	gpuMemory, err := parseGPUMemory("--gpu-memory", f.gpuMemory)
+	if err != nil {
+		return replay.Report{}, err
 	}
 	trace, err := f.newSiteTrace()
 	if err != nil {
@@ -74,53 +73,83 @@ func (f *replayFlags) replaySite(cmd *cobra.Command) (replay.Report, error) {
 	if err := eachJob(cmd, source, fleet.Filter{}, trace.add); err != nil {
 		return replay.Report{}, err
 	}
-	gpus := cmp.Or(f.gpus, trace.peakGPUs())
-	if len(trace.jobs) > replay.MaxJobs || gpus > maxReplayGPUs {
-		return replay.Report{}, fmt.Errorf("%s has more than %d jobs or %d GPUs: dump a shorter time or one partition", source.DumpName, replay.MaxJobs, maxReplayGPUs)
+	if trace.jobs > replay.MaxJobs {
+		return replay.Report{}, fmt.Errorf("%s has more than %d jobs: dump a shorter time or one partition", source.DumpName, replay.MaxJobs)
 	}
-	site := replay.Site{Nodes: f.nodes(gpus), GPUsPerNode: f.perNode, Shards: cmp.Or(source.ShardsPerGPU, 8), Memory: gpuMemory}
-	report, err := replay.WhatIf(site, trace.jobs)
-	report.Assumptions = append(report.Assumptions, fmt.Sprintf(
-		"%d jobs have an assumed busy share or memory (--assume-busy, --assume-memory). %d were left out for want of a start or a run time.",
-		trace.assumed, trace.skipped))
+	pools, err := f.sizePools(trace.pools, replay.Site{GPUsPerNode: f.perNode, Shards: cmp.Or(source.ShardsPerGPU, 8), Memory: gpuMemory})
+	if err != nil {
+		return replay.Report{}, err
+	}
+	report, err := replay.WhatIfPools(pools...)
+	report.Assumptions = append(report.Assumptions,
+		"Where the simulated wait is far from the real one, compare the rows only with each other. Real waits include limits, holds and dependencies, and partitions may have nodes in common; the replay has neither.",
+		"One user's jobs of the same name are taken to be the same job, unless cotenant recorded what they ran. Every job may be requeued.",
+		fmt.Sprintf("%d jobs have an assumed busy share or memory (--assume-busy, --assume-memory). %d were left out for want of a start or a run time.", trace.assumed, trace.skipped),
+		fmt.Sprintf("Nodes have %s. A GPU whose size was not recorded or given has %s.", text.Count(f.perNode, "GPU"), share.FormatSize(gpuMemory)))
 	return report, err
 }
 
 func (t *siteTrace) add(record fleet.Job) {
-	if record.Start == nil || record.Elapsed == nil || *record.Elapsed <= 0 {
+	switch {
+	case record.GRES == share.GuestGRES: // It held no GPU.
+		return
+	case record.Start == nil || record.Elapsed == nil || *record.Elapsed <= 0:
 		t.skipped++
 		return
 	}
-	if len(t.jobs) > replay.MaxJobs {
+	if t.jobs++; t.jobs > replay.MaxJobs {
 		return
 	}
-	start, gpus := record.Start.Unix(), *cmp.Or(record.GPUs, new(1.0))
-	t.held[start] += gpus
-	t.held[start+int64(math.Ceil(*record.Elapsed))] -= gpus
-	job := replay.Job{
-		Identity: profile.Identity{UID: t.users.of(record.User), Name: strings.Clone(string(record.Name))},
-		Submit:   float64(start) - *cmp.Or(record.Waited(), new(0.0)), Seconds: *record.Elapsed,
-		GPUs: max(int(math.Ceil(gpus)), 1), Use: t.busy, Memory: t.memory,
+	name := poolName(record)
+	pool := t.pools[name]
+	if pool == nil {
+		pool = &sitePool{held: map[int64]float64{}}
+		t.pools[strings.Clone(name)] = pool
 	}
-	usage := record.Usage()
-	hasBusy, hasMemory := advice.Covers(usage.GPUBusy, job.Seconds), advice.Covers(usage.GPUMemory, job.Seconds)
+	start, gpus := record.Start.Unix(), *cmp.Or(record.GPUs, new(1.0))
+	pool.held[start] += gpus
+	pool.held[start+int64(math.Ceil(*record.Elapsed))] -= gpus
+	job := replay.Job{Identity: t.identity(record), Submit: float64(start), Seconds: *record.Elapsed, GPUs: max(int(math.Ceil(gpus)), 1)}
+	if waited := record.Waited(); waited != nil {
+		job.Submit, pool.waited, pool.waits = job.Submit-*waited, pool.waited+*waited, pool.waits+1
+	}
+	if gpus < 1 {
+		job.Share = gpus
+	}
+	for _, held := range record.Allocations() {
+		pool.memory = cmp.Or(pool.memory, held.GPUMemory)
+	}
+	t.addUse(&job, record.Usage())
+	pool.jobs = append(pool.jobs, job)
+}
+
+// identity lets a name stand for what the job runs, unless it is one that unrelated jobs have.
+func (t *siteTrace) identity(record fleet.Job) profile.Identity {
+	id := profile.IdentityOf(share.Job{UID: t.users.of(record.User), Name: strings.Clone(string(record.Name)), DisplayID: strings.Clone(record.DisplayID)})
+	switch {
+	case len(record.Runs) > 0 && record.Runs[0].Work != "":
+		id.Work = strings.Clone(record.Runs[0].Work)
+	case slices.ContainsFunc(id.Keys(), func(key profile.Key) bool { return key.Level() == profile.ByName }):
+		id.Work = id.Name
+	}
+	return id
+}
+
+// addUse takes out the time that the job is known to have waited for neighbours.
+func (t *siteTrace) addUse(job *replay.Job, usage share.Usage) {
+	elapsed := job.Seconds
+	if usage.Kernels != nil && usage.Kernels.KnownWait() < elapsed {
+		job.Seconds -= usage.Kernels.KnownWait()
+	}
+	job.Use, job.Memory = t.busy, t.memory
+	hasBusy, hasMemory := advice.Covers(usage.GPUBusy, elapsed), advice.Covers(usage.GPUMemory, elapsed) && advice.MemoryPeak(usage) != nil
 	if hasBusy {
-		job.Use = &speed.Use{Busy: min(usage.GPUBusy.Mean, 1)}
+		job.Use = &speed.Use{Busy: min(usage.GPUBusy.Mean*elapsed/job.Seconds, 1)}
 	}
 	if hasMemory {
 		job.Memory = uint64(max(usage.GPUMemory.Peak, *advice.MemoryPeak(usage), 1))
 	}
-	if job.GPUs == 1 && job.Use != nil && job.Memory > 0 && (!hasBusy || !hasMemory) {
+	if job.CanShare() && (!hasBusy || !hasMemory) {
 		t.assumed++
 	}
-	t.jobs = append(t.jobs, job)
-}
-
-func (t *siteTrace) peakGPUs() int {
-	var held, peak float64
-	for _, second := range slices.Sorted(maps.Keys(t.held)) {
-		held += t.held[second]
-		peak = max(peak, held)
-	}
-	return max(int(math.Ceil(peak-1e-6)), 1)
 }

@@ -46,6 +46,42 @@ func TestSimulateASitesDump(t *testing.T) {
 	}
 }
 
+// twoPools has a user who runs one light job again and again on A100s, four at a time after the first three,
+// and one job of four V100s that waited an hour.
+func twoPools(t *testing.T) string {
+	dump := "JobID|JobName|User|Partition|Submit|Start|End|AllocTRES\n" +
+		"99|wide|bob|gpu|2026-01-01T00:00:00|2026-01-01T01:00:00|2026-01-01T09:00:00|cpu=4,gres/gpu=4,gres/gpu:v100=4\n"
+	for i := range 43 {
+		hour := min(i, 3) + max(i-3, 0)/4*2
+		dump += fmt.Sprintf("%d|train|ann|gpu|2026-01-01T%02d:00:00|2026-01-01T%02[2]d:00:00|2026-01-01T%02[2]d:50:00|cpu=4,gres/gpu=1,gres/gpu:a100=1\n", i+1, hour)
+	}
+	return savedAs(t, "jobs.txt", dump)
+}
+
+func TestSimulateKeepsPoolsApart(t *testing.T) {
+	args := []string{"simulate", "replay", "--from", twoPools(t), "--gpus-per-node", "1", "--assume-busy", "1%", "--assume-memory", "30G"}
+	report := decodeOutput[replay.Report](t, args...)
+	if len(report.Pools) != 2 || report.GPUs != 8 || report.Result(replay.OneGPUAuto).Shrunk.Jobs != 40 {
+		t.Fatalf("got %+v", report)
+	}
+	if v100 := report.Pools[1]; v100.Name != "gpu/v100" || v100.GPUs != 4 || *v100.RealWait != 3600 || v100.Wait != 0 {
+		t.Errorf("got %+v", v100)
+	}
+	if whole := *report.Result(replay.Whole).GPUsNeeded; whole != 8 {
+		t.Errorf("%d whole GPUs would do", whole)
+	}
+	small := decodeOutput[replay.Report](t, append(args, "--pool", "GPU/a100=2:32G")...)
+	if a100 := small.Pools[0]; a100.GPUs != 2 || a100.Wait == 0 || small.Result(replay.OneGPUAuto).Shrunk.Jobs != 0 {
+		t.Errorf("on two GPUs that the job fills: got %+v", a100)
+	}
+	out, _, err := invoke(t, args...)
+	for _, want := range []string{"40 jobs would get a share", "SIMULATED WAIT", "Pool gpu/a100", "60 min"} {
+		if err != nil || !strings.Contains(strings.Join(strings.Fields(out), " "), want) {
+			t.Errorf("%v; no %q in\n%s", err, want, out)
+		}
+	}
+}
+
 func TestPredictAndSimulateNameTheCure(t *testing.T) {
 	nodes, dump := savedAs(t, "n.csv", twoGPUs), queuedJobs(t)
 	fillWith := func(rows string, more ...string) []string {
@@ -63,6 +99,9 @@ func TestPredictAndSimulateNameTheCure(t *testing.T) {
 		"solo.csv":                {"simulate", "replay", "--data", t.TempDir()},
 		"applies only with":       {"simulate", "replay", "--from", dump, "--seeds", "3"},
 		"--assume-busy":           {"simulate", "replay", "--from", dump, "--assume-busy", "0.4"},
+		"has gpu/a100, gpu/v100":  {"simulate", "replay", "--from", twoPools(t), "--pool", "gpu=4"},
+		"as in gpu/a100=64":       {"simulate", "replay", "--from", dump, "--pool", "all"},
+		"asks for 4 GPUs":         {"simulate", "replay", "--from", twoPools(t), "--gpus", "3"},
 		"--gpus must be from 1 t": {"simulate", "replay", "--from", dump, "--gpus", "0"},
 	} {
 		if _, _, err := invoke(t, args...); err == nil || !strings.Contains(err.Error(), want) {

@@ -13,7 +13,10 @@ import (
 	"cotenant/agent/pack/measured"
 )
 
-type report struct{ targets, missed int }
+type report struct {
+	targets, missed int
+	forScripts      any // printed last, as one line of JSON, unless it is nil
+}
 
 func (r *report) heading(text string) { fmt.Printf("\n%s\n", text) }
 
@@ -40,13 +43,21 @@ func (r *report) target(what string, figure float64, relation string, limit floa
 var parts = []struct {
 	name string
 	run  func(dir string, r *report) error
-}{{"speed", benchSpeed}, {"forecast", benchForecast}, {"growth", benchGrowth}, {"fill", benchFill}, {"replay", benchReplay}, {"time", benchTime}}
+}{
+	{"speed", benchSpeed}, {"forecast", benchForecast}, {"growth", benchGrowth}, {"fill", benchFill}, {"replay", benchReplay}, {"time", benchTime},
+	{"turns", benchTurns}, {"site", benchSite}, {"clusters", benchClusters}, {"backlog", benchBacklog},
+}
 
-var fillSeeds = flag.Uint64("fill-seeds", 5, "seeds for each pod list and policy")
+var (
+	fillSeeds = flag.Uint64("fill-seeds", 5, "seeds for each pod list and policy")
+	siteSeeds = flag.Int("site-seeds", 5, "seeds for each site workload")
+	firstSeed = flag.Uint64("seed", 101, "the first seed of the replays; the policies were tried out on those below 100")
+	siteJobs  = flag.String("site-jobs", "", "the site workload's arrivals, if not those of itp-jobs/cluster09.csv")
+)
 
 func main() {
 	dir := flag.String("data", "", "the folder of published data")
-	only := flag.String("only", "", "parts to run, of speed, forecast, growth, fill, replay and time")
+	only := flag.String("only", "speed,forecast,growth,fill,turns,replay,time", "parts to run; the others are site, clusters and backlog")
 	printFit := flag.Bool("fit", false, "print the speed model fitted to all of MISO's measurements")
 	flag.Parse()
 	if err := run(*dir, *only, *printFit); err != nil {
@@ -67,12 +78,15 @@ func run(dir, only string, printFit bool) error {
 	}
 	var r report
 	for _, part := range parts {
-		if only == "" || strings.Contains(only, part.name) {
+		if strings.Contains(only, part.name) {
 			if err := part.run(dir, &r); err != nil {
 				return err
 			}
 		}
 	}
 	fmt.Printf("\n%d of %d targets met\n", r.targets-r.missed, r.targets)
-	return nil
+	if r.forScripts == nil {
+		return nil
+	}
+	return json.NewEncoder(os.Stdout).Encode(r.forScripts)
 }

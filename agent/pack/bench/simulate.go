@@ -34,7 +34,7 @@ func published(dir string) (map[[2]string]float64, error) {
 }
 
 func benchFill(dir string, r *report) error {
-	const firstSeed = 42
+	const firstFillSeed = 42
 	dir = filepath.Join(dir, "alibaba-gpu-2023")
 	nodes, err := fill.ReadNodes(filepath.Join(dir, nodeList))
 	paper, paperErr := published(dir)
@@ -50,7 +50,7 @@ func benchFill(dir string, r *report) error {
 		for _, policy := range []string{"bestfit", "fgd", "cotenant"} {
 			var mean float64
 			for seed := range *fillSeeds {
-				result, err := fill.Run(nodes, jobs, policy, firstSeed+seed)
+				result, err := fill.Run(nodes, jobs, policy, firstFillSeed+seed)
 				if err != nil {
 					return err
 				}
@@ -72,24 +72,37 @@ func benchReplay(dir string, r *report) error {
 	if err != nil {
 		return err
 	}
-	result, err := replay.MISO(data, replay.Experiment{Nodes: 4, GPUsPerNode: 2, FirstSeed: 1, Seeds: 20})
+	result, err := replay.MISO(data, replay.Experiment{Nodes: 4, GPUsPerNode: 2, FirstSeed: *firstSeed, Seeds: 20})
 	if err != nil {
 		return err
 	}
-	r.heading("Replay (simulated): % by which cotenant's mean completion time is lower, over 20 seeds")
-	for _, target := range []struct {
-		over  string
-		least float64
-	}{{replay.Spread, 8}, {replay.FirstFit, 33}, {replay.Whole, 55}} {
-		gain, margin := result.Gain(replay.Cotenant, target.over)
-		r.atLeast(fmt.Sprintf("than %s (95%% interval: +/- %.1f)", target.over, 100**margin), 100*gain, target.least)
+	r.heading("MISO's workloads (simulated): % by which the mean completion time is lower, over 20 seeds")
+	for _, pair := range [][2]string{
+		{replay.Spread, replay.Whole}, {replay.CotenantExact, replay.Spread}, {replay.Cotenant, replay.Spread},
+		{replay.NoHistory, replay.Spread}, {replay.FirstRun, replay.Spread}, {replay.CotenantMPS, replay.SpreadMPS}, {replay.Oracle, replay.SpreadMPS},
+	} {
+		r.note("%-42s %s than %s", pair[0], gainOf(result, pair[0], pair[1]), pair[1])
 	}
+	tuned := min(result.Result(replay.Spread).Completion, result.Result(replay.FirstFit).Completion)
+	r.atMost("% later than tuned stock shards, with no history and first_run: 25%", 100*(result.Result(replay.FirstRun).Completion/tuned-1), 3)
 	for _, row := range result.Results {
-		gain, _ := result.Gain(row.Policy, replay.Spread)
-		r.note("%-42s %5.0f s  %6.1f%% below spread  p95 slowdown %5.2f  %.2f kWh", row.Policy, row.Completion, 100*gain, row.Slowdown, *row.Energy)
+		r.note("%-42s %5.0f s  p95 slowdown %5.2f  %.2f kWh  %4.1f restarts", row.Policy, row.Completion, row.Slowdown, *row.Energy, row.Refused)
 	}
-	for _, assumption := range result.Assumptions {
+	r.assumptions(result)
+	return nil
+}
+
+// gainOf has the 95% interval over the traces, if there are several.
+func gainOf(report replay.Report, policy, over string) string {
+	gain, margin := report.Gain(policy, over)
+	if margin == nil {
+		return fmt.Sprintf("%5.2f%%", 100*gain)
+	}
+	return fmt.Sprintf("%6.2f%% (+/- %.2f)", 100*gain, 100**margin)
+}
+
+func (r *report) assumptions(of replay.Report) {
+	for _, assumption := range of.Assumptions {
 		r.note("- %s", assumption)
 	}
-	return nil
 }

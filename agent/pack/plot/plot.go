@@ -17,9 +17,25 @@ type Page struct {
 	Title, Lead string
 	Headings    []string
 	Rows        [][]string
+	More        []Table
 	Bars        []Bars
 	Lines       []Lines
 	Assumptions []string
+}
+
+// Table is one that follows a page's own.
+type Table struct {
+	Title    string
+	Headings []string
+	Rows     [][]string
+}
+
+// Tables lists the page's own table, if it has one, and then the others.
+func (p Page) Tables() []Table {
+	if len(p.Rows) == 0 {
+		return p.More
+	}
+	return append([]Table{{Headings: p.Headings, Rows: p.Rows}}, p.More...)
 }
 
 // Bars compares one figure. Marked is the label to pick out.
@@ -27,6 +43,15 @@ type Bars struct {
 	Title, Marked string
 	Labels        []string
 	Values        []float64
+	Texts         []string // the values in words; optional
+}
+
+// Text is what stands beside a bar.
+func (b Bars) Text(i int) string {
+	if i < len(b.Texts) {
+		return b.Texts[i]
+	}
+	return fmt.Sprintf("%.0f", b.Values[i])
 }
 
 // Lines plots series whose x is their index.

@@ -1,6 +1,7 @@
 package replay
 
 import (
+	"math"
 	"slices"
 	"sync"
 
@@ -22,13 +23,23 @@ var a100 = sync.OnceValues(func() (*mig.Geometry, mig.Policy) {
 	return geometry, mig.KeepRoom(geometry)
 })
 
-// newNodes puts the last GPU of each of the first nodes in MIG mode.
+// jobCores is what every job asks for with each GPU or share.
+const jobCores = 2
+
+// newNodes makes nodes of two sockets whose GPUs have Cores=, and enough cores for a job on every shard.
+// It puts the last GPU of each of the first nodes in MIG mode.
 func newNodes(site Site, migGPUs int) []place.Node {
 	nodes := make([]place.Node, site.Nodes)
 	plain := place.GPU{Type: plainType, Shards: site.Shards, Free: site.Shards}
 	plain.Site.MPSIsSafe = slices.Contains(site.Modes, share.MPS)
 	for n := range nodes {
 		nodes[n].GPUs = slices.Repeat([]place.GPU{plain}, site.GPUsPerNode)
+		for i := range nodes[n].GPUs {
+			nodes[n].GPUs[i].Socket = 1 + 2*i/site.GPUsPerNode
+		}
+		cores := jobCores * site.Shards * site.GPUsPerNode
+		perSocket := int16(min(cores, math.MaxInt16/2))
+		nodes[n].MilliCPUs, nodes[n].Sockets = 1000*cores, place.Sockets{Count: 2, Free: place.Cores{perSocket, perSocket}}
 		if gpu := &nodes[n].GPUs[site.GPUsPerNode-1]; n < migGPUs {
 			gpu.Type, gpu.Mode, gpu.MIGFits = migType, share.MIG, migFits(nil)
 		}

@@ -20,18 +20,34 @@ type Experiment struct {
 	Interval float64
 }
 
+// misoPolicies has time slices first, and then MPS.
+var misoPolicies = []policy{
+	wholeGPUs,
+	stock(FirstFit, asksExactly).with(packed),
+	stock(Spread, asksExactly),
+	ours(CotenantExact, asksExactly),
+	ours(Cotenant, asksAuto),
+	ours(NoHistory, asksAuto).with(func(p *policy) { p.cold = true }),
+	ours(FirstRun, asksAuto).with(func(p *policy) { p.cold, p.firstRun = true, 0.25 }),
+	stock(SpreadMPS, asksExactly).with(mpsAllowed),
+	ours(CotenantMPS, asksAuto).with(mpsAllowed),
+	ours(OneInMIG, asksAuto).with(func(p *policy) { p.mps, p.migGPUs = true, 1 }),
+	stock(Oracle, asksExactly).with(func(p *policy) { p.mps, p.oracle = true, true }),
+	stock("the same, and it picks the GPU too", asksExactly).with(func(p *policy) { p.mps, p.oracle, p.anyGPU = true, true, true }),
+}
+
 // MISO replays the paper's run times, each with a workload drawn at random, under every policy.
 func MISO(data *measured.MISO, x Experiment) (Report, error) {
 	site := Site{
 		Nodes: x.Nodes, GPUsPerNode: x.GPUsPerNode, Shards: 8, Memory: 40 * share.GiB,
-		PowerLimit: measured.PowerLimit, Modes: []share.Mode{share.MPS, share.Timeslice},
+		PowerLimit: measured.PowerLimit,
 	}
 	speeds := measuredSpeeds(data)
 	if x.Interval == 0 {
 		low, high := 0.01, 10*mean(data.RunTimes)
 		for range 24 {
 			x.Interval = math.Sqrt(low * high)
-			whole, err := compare(site, speeds, x.traces(data), ladder[:1])
+			whole, err := compare(site, speeds, x.traces(data), []policy{wholeGPUs})
 			if err != nil {
 				return Report{}, err
 			}
@@ -42,20 +58,20 @@ func MISO(data *measured.MISO, x Experiment) (Report, error) {
 			}
 		}
 	}
-	policies := slices.DeleteFunc(slices.Concat(ladder, yardsticks), func(p policy) bool { return p.migGPUs >= x.Nodes*x.GPUsPerNode })
+	policies := slices.DeleteFunc(slices.Clone(misoPolicies), func(p policy) bool { return p.migGPUs >= x.Nodes*x.GPUsPerNode })
 	report, err := compare(site, speeds, x.traces(data), policies)
 	report.Assumptions = []string{
 		fmt.Sprintf("%d nodes of %d A100 40GB, 8 shards each. Poisson arrivals every %.1f s on average; jobs start in order and never migrate.",
 			x.Nodes, x.GPUsPerNode, x.Interval),
 		"Run times and workloads are MISO's (Li et al., SoCC 2022). Their pairing, the arrivals and the users are synthetic.",
-		fmt.Sprintf("True speeds come from a table of MISO's measured MPS mixes, with its filler jobs taken out. Its mean error on mixes left out is %.3f.",
+		turnsAssumption,
+		fmt.Sprintf("Speeds under MPS come from a table of MISO's measured MPS mixes, with its filler jobs taken out. Its mean error on mixes left out is %.3f.",
 			truthError(data)),
-		"Time slices were not measured there. They get the best that the measured busy shares allow: even turns, every gap filled, and no cost of switching unless the row says so.",
-		"Stock users ask for exactly the memory that they need, with no margin.",
+		restartAssumption,
 		fmt.Sprintf("Jobs recur: cotenant has seen each run %d times on a whole GPU, with the same memory peak and run times that vary by %.0f%% (lognormal).", pastRuns, 100*pastSpread),
 		"cotenant is not told memory bandwidth use. Its speed model was fitted to the same workloads.",
 		"No GPU is in MIG mode unless the row says so. Speeds there are MISO's, measured one job at a time, and the agent's policy places the instances.",
-		"Steering takes no time, and a job that has to queue is left to Slurm. CPUs and host memory never run short.",
+		slurmAssumption,
 		fmt.Sprintf("Energy is estimated: %.0f W idle, and each job's measured power above that in proportion to its speed.", idlePower*measured.PowerLimit),
 	}
 	return report, err
@@ -76,7 +92,7 @@ func (x Experiment) traces(data *measured.MISO) []Trace {
 			w := random.IntN(len(data.Workloads))
 			workload := &data.Workloads[w]
 			job := Job{
-				Identity: profile.Identity{UID: w, Name: fmt.Sprint(workload.Name, "-", number)}, Submit: now, Seconds: data.RunTimes[pick],
+				Identity: profile.Identity{UID: w, Name: workload.Name, Work: fmt.Sprint(number)}, Submit: now, Seconds: data.RunTimes[pick],
 				GPUs: 1, Use: &workload.Use, Memory: workload.Memory, workload: w, onSlice: workload.MIG,
 			}
 			traces[i].Jobs = append(traces[i].Jobs, job)
@@ -88,26 +104,4 @@ func (x Experiment) traces(data *measured.MISO) []Trace {
 		}
 	}
 	return traces
-}
-
-// measuredSpeeds takes a cap as the next lower one that was measured. Mixes of different caps never
-// were, so there a job gets the worse of both: its own cap, and the delay of the loosest.
-func measuredSpeeds(data *measured.MISO) truth {
-	var tables [len(measured.Caps)]*lookup
-	for c := range tables {
-		tables[c] = newLookup(len(data.Workloads), data.Mixes, c)
-	}
-	return func(jobs []*running) []float64 {
-		mix, caps, speeds := make([]int, len(jobs)), make([]int, len(jobs)), make([]float64, len(jobs))
-		for i, job := range jobs {
-			mix[i] = job.workload
-			for caps[i] < len(tables)-1 && measured.Caps[caps[i]] > job.request.Cap {
-				caps[i]++
-			}
-		}
-		for i := range jobs {
-			speeds[i] = 1 / (tables[caps[i]].alone[mix[i]] + tables[slices.Min(caps)].delay(mix, i))
-		}
-		return speeds
-	}
 }

@@ -1,6 +1,7 @@
 package replay
 
 import (
+	"cmp"
 	"math"
 	"slices"
 )
@@ -19,6 +20,7 @@ func (e *engine) placeByOracle(job *running) []int {
 		}
 		e.advance(i)
 		jobs := e.devices[i].jobs
+		job.stop = job.Seconds
 		if added := e.timeToEnd(append(slices.Clip(jobs), job)) - e.timeToEnd(jobs); added < least {
 			best, least = []int{i}, added
 		}
@@ -36,11 +38,11 @@ func (e *engine) timeToEnd(jobs []*running) (sum float64) {
 		for i, s := range e.speeds(copies) {
 			copies[i].speed = s
 		}
-		first := slices.MinFunc(copies, bySecondsLeft)
-		elapsed := first.left / first.speed
+		first := slices.MinFunc(copies, func(a, b *running) int { return cmp.Compare(a.secondsLeft(), b.secondsLeft()) })
+		elapsed := first.secondsLeft()
 		sum += elapsed * float64(len(copies))
 		for _, job := range copies {
-			job.left -= elapsed * job.speed
+			job.done += elapsed * job.speed
 		}
 		copies = slices.DeleteFunc(copies, func(job *running) bool { return job == first })
 	}

@@ -1,53 +1,82 @@
 package replay
 
-import "cotenant/agent/pack/speed"
+import "cotenant/agent/share"
+
+// asking is what the owners of one-GPU jobs ask for.
+type asking string
+
+const (
+	asksWhole   asking = "whole GPUs"
+	asksAsGiven asking = "what they did"
+	asksExactly asking = "their exact peak"
+	asksAuto    asking = "--gpu-share=auto"
+)
 
 // policy is a way of running the cluster.
 type policy struct {
 	name string
+	asks asking
 
-	whole bool // every job takes whole GPUs
-	// Without sizing, users ask for exactly the shards that their memory needs.
-	sizing, modes, steering bool
-	spread                  bool // CR_LLN and LL_SHARED_GRES
-	mps                     bool // the site runs an MPS daemon with no caps; stock shards otherwise take turns
-	cold                    bool // it starts with no history
-	timeless                bool // it ignores the run times in its history
-	anyGPU                  bool // the oracle is not held to the GPU that Slurm would pick
-	oracle                  bool
-	migGPUs                 int // how many are kept in MIG mode
-	switchCost              float64
+	// These two are Slurm's and the driver's, so stock Slurm has them as well as cotenant.
+	spread bool // CR_LLN and LL_SHARED_GRES
+	mps    bool // stock shards have one daemon with no caps, and cotenant may choose MPS
+
+	cotenant   bool    // memory is limited, and the co-scheduler learns
+	steering   bool    // it also chooses nodes
+	oneGPUAuto bool    // the policy one_gpu: auto
+	firstRun   float64 // the policy first_run
+	cold       bool    // it starts with no history
+	migGPUs    int     // how many are kept in MIG mode
+
+	lends  lending
+	oracle bool
+	anyGPU bool // the oracle is not held to the GPU that Slurm would pick
 }
 
-// The names of the policies that targets speak of.
+// The names of the policies that targets speak of. Those that do not name MPS have time slices.
 const (
 	Whole     = "whole GPUs"
+	AsItRan   = "as it ran"
 	FirstFit  = "stock shards, first fit"
 	Spread    = "stock shards, spread"
-	Switching = "spread, with the cost of switching"
 	SpreadMPS = "spread, with an MPS daemon"
-	Cotenant  = "cotenant"
-	OneInMIG  = "cotenant, with one GPU in MIG mode"
-	Oracle    = "steering that knows speeds and run times"
+
+	Cotenant      = "cotenant"
+	CotenantExact = "cotenant, with exact requests"
+	CotenantMPS   = "cotenant, with MPS"
+	OneGPUAuto    = "cotenant, one_gpu: auto"
+	NoHistory     = "cotenant, with no history"
+	FirstRun      = "no history, first_run: 25%"
+	OneInMIG      = "cotenant, with one GPU in MIG mode"
+	Oracle        = "steering that knows speeds and run times"
+
+	// Switching named the one row in which switching had a cost.
+	//
+	// Deprecated: every row has that cost; use Spread.
+	Switching = Spread
 )
 
-// ladder goes from whole GPUs to the whole co-scheduler, a part at a time.
-var ladder = []policy{
-	{name: Whole, whole: true},
-	{name: FirstFit},
-	{name: Spread, spread: true},
-	{name: "spread + sizing", spread: true, sizing: true},
-	{name: "spread + sizing + mode choice", spread: true, sizing: true, modes: true},
-	{name: Cotenant, spread: true, sizing: true, modes: true, steering: true},
+func stock(name string, asks asking) policy { return policy{name: name, asks: asks, spread: true} }
+
+func ours(name string, asks asking) policy {
+	return policy{name: name, asks: asks, spread: true, cotenant: true, steering: true}
 }
 
-// yardsticks show how far the comparison rests on its assumptions.
-var yardsticks = []policy{
-	{name: "cotenant, ignoring past run times", spread: true, sizing: true, modes: true, steering: true, timeless: true},
-	{name: "cotenant, with no history", spread: true, sizing: true, modes: true, steering: true, cold: true},
-	{name: OneInMIG, spread: true, sizing: true, modes: true, steering: true, migGPUs: 1},
-	{name: Switching, spread: true, switchCost: speed.SwitchCost},
-	{name: SpreadMPS, spread: true, mps: true},
-	{name: Oracle, spread: true, mps: true, oracle: true},
-	{name: "the same, and it picks the GPU too", mps: true, oracle: true, anyGPU: true},
+func (p policy) with(change func(*policy)) policy {
+	change(&p)
+	return p
+}
+
+func spread(p *policy)     { p.spread = true }
+func packed(p *policy)     { p.spread = false }
+func mpsAllowed(p *policy) { p.mps = true }
+func sizesAll(p *policy)   { p.oneGPUAuto = true }
+
+var wholeGPUs = policy{name: Whole, asks: asksWhole}
+
+func (p policy) modes() []share.Mode {
+	if p.mps {
+		return []share.Mode{share.MPS, share.Timeslice}
+	}
+	return []share.Mode{share.Timeslice}
 }

@@ -6,37 +6,40 @@ import (
 	"cotenant/agent/share"
 )
 
-func (s *scheduler) newRun(job *Job, shards int, start, end float64) share.Run {
-	at := func(seconds float64) time.Time { return time.UnixMilli(int64(seconds * 1000)) }
-	held := share.Allocation{Mode: share.MPS, Share: float64(shards) / float64(s.site.Shards), GPUMemory: s.site.Memory}
-	run := share.Run{End: new(at(end)), Allocations: []share.Allocation{held}}
-	s.recorded++
-	run.JobID, run.Start, run.UID, run.Name = uint32(s.recorded), at(start), job.Identity.UID, job.Identity.Name
-	return run
-}
-
-// record gives the book what the agent would have recorded. It has no bandwidth, and a shared run
-// looks busier than the job is: its bursts stretch and its gaps do not.
-func (s *scheduler) record(job *Job, shards int, start, end float64) {
-	if job.Use == nil || job.Memory == 0 || job.GPUs > 1 {
+// record gives the book what the agent would have recorded of a run. It has no bandwidth. Under time
+// slices the meter knows how long the job waited; in other modes its bursts stretch and its gaps do not.
+func (s *scheduler) record(r *running, end float64) {
+	if !r.CanShare() {
 		return
 	}
-	run, seconds := s.newRun(job, shards, start, end), end-start
-	steady := func(value float64) *share.Stat { return &share.Stat{Mean: value, Peak: value, Seconds: seconds} }
-	run.Usage = share.Usage{
-		Seconds: seconds, GPUBusy: steady(max(1-(1-job.Use.Busy)*job.Seconds/seconds, 0)), GPUMemory: steady(float64(job.Memory)),
-		Kernels: &share.Kernels{MemoryPeak: job.Memory - min(job.Memory, contextBytes)},
+	at := func(seconds float64) time.Time { return time.UnixMilli(int64(seconds * 1000)) }
+	held := share.Allocation{Mode: r.request.Mode, Share: float64(r.request.Shards) / float64(s.site.Shards), GPUMemory: s.site.Memory}
+	if held.Share < 1 {
+		held.MemoryLimit = new(s.memory().Limit(r.request.Shards, s.site.Shards))
 	}
-	if job.Use.Power != nil {
-		run.Usage.EnergyJoules = new(*job.Use.Power * s.site.PowerLimit * seconds)
+	run := share.Run{End: new(at(end)), Allocations: []share.Allocation{held}, Outcome: share.Completed}
+	run.JobID, run.Restart, run.Start = uint32(r.id), r.restarts, at(r.start)
+	run.UID, run.Name, run.Work = r.Identity.UID, r.Identity.Name, r.Identity.Work
+	if r.Identity.Array != "" {
+		run.DisplayID = r.Identity.Array + "_0"
 	}
-	s.book.Add(run)
-}
 
-// refuse records a run that ran out of memory, with no word of how much it needed.
-func (s *scheduler) refuse(job *Job, shards int) {
-	run := s.newRun(job, shards, job.Submit, job.Submit)
-	run.AddNote(share.NoteOutOfMemory, "")
+	seconds, peak := end-r.start, min(r.Memory, s.room(r))
+	busy, lost := r.Use.Busy*r.activeSeconds(r.done), max(seconds-r.done, 0)
+	kernels := &share.Kernels{MemoryPeak: allocated(peak)}
+	if held.Mode == share.Timeslice {
+		kernels.WaitedSeconds = &lost
+	} else {
+		busy += lost
+	}
+	if r.refused > 0 {
+		run.Outcome, kernels.Refusals, kernels.LargestRefused = share.Failed, 1, allocated(r.refused)
+	}
+	steady := func(value float64) *share.Stat { return &share.Stat{Mean: value, Peak: value, Seconds: seconds} }
+	run.Usage = share.Usage{Seconds: seconds, GPUBusy: steady(busy / seconds), GPUMemory: steady(float64(peak)), Kernels: kernels}
+	run.Usage.GPUUsed = run.Usage.GPUBusy
+	if r.Use.Power != nil {
+		run.Usage.EnergyJoules = new(*r.Use.Power * s.site.PowerLimit * seconds)
+	}
 	s.book.Add(run)
-	s.refused++
 }

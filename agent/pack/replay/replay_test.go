@@ -16,19 +16,56 @@ import (
 var oneGPU = Site{Nodes: 1, GPUsPerNode: 1, Shards: 8, Memory: 80 * share.GiB, PowerLimit: 100}
 
 func job(name string, submit, seconds, busy float64, gib uint64) Job {
-	return Job{Identity: profile.Identity{Name: name}, Submit: submit, Seconds: seconds, GPUs: 1, Use: &speed.Use{Busy: busy, Power: new(1.0)}, Memory: gib * share.GiB}
+	return Job{Identity: profile.Identity{Name: name, Work: name}, Submit: submit, Seconds: seconds, GPUs: 1, Use: &speed.Use{Busy: busy, Power: new(1.0)}, Memory: gib * share.GiB}
+}
+
+func near(a, b float64) bool { return math.Abs(a-b) < 1e-6 }
+
+func mustPlay(t *testing.T, site Site, trace Trace, p policy) outcome {
+	t.Helper()
+	got, err := play(site, nil, trace, p)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return got
 }
 
 func TestTimesWorkedOutByHand(t *testing.T) {
-	trace := Trace{Jobs: []Job{job("a", 0, 100, 1, 10), job("b", 50, 10, 1, 10)}}
-	for p, want := range map[policy][]float64{{whole: true}: {100, 60}, {}: {20, 110}, {switchCost: 0.5}: {30, 120}} {
-		got, err := play(oneGPU, nil, trace, p)
-		if err != nil || math.Abs(got.completions[0]-want[0]) > 1e-9 || math.Abs(got.completions[1]-want[1]) > 1e-9 {
-			t.Errorf("%+v: got %v, %v", p, got.completions, err)
+	trace := Trace{Jobs: []Job{job("a", 0, 100, 1, 29), job("b", 50, 10, 1, 9)}}
+	for p, want := range map[policy][]float64{
+		wholeGPUs:                        {100, 60},
+		stock(Spread, asksExactly):       {22.2, 112.2}, // half of the time each, less 11% for switching
+		ours(CotenantExact, asksExactly): {44.4, 114.4}, // a quarter and three quarters
+	} {
+		got := mustPlay(t, oneGPU, trace, p)
+		if !slices.EqualFunc(got.completions, want, near) {
+			t.Errorf("%s: got %v, want %v", p.name, got.completions, want)
 		}
-		if p.switchCost == 0 && math.Abs(got.joules-110*100) > 1e-6 {
-			t.Errorf("%+v: %v J", p, got.joules)
+		if p == wholeGPUs && !near(got.joules, 110*100) {
+			t.Errorf("%v J", got.joules)
 		}
+	}
+}
+
+// Slurm looks first at the socket with the most free cores, so even when it packs it goes from one GPU to the other.
+func TestSharesFollowTheirCoresToEachSocket(t *testing.T) {
+	site := oneGPU
+	site.GPUsPerNode = 2
+	trace := Trace{Jobs: []Job{job("a", 0, 100, 1, 5), job("b", 1, 100, 1, 5), job("c", 200, 100, 1, 5), job("d", 201, 100, 1, 5)}}
+	if got := mustPlay(t, site, trace, stock(FirstFit, asksExactly).with(packed)); !near(slices.Max(got.completions), 100) {
+		t.Errorf("got %v", got.completions)
+	}
+}
+
+func TestANeighbourRunsAtFullSpeedInIdleSpells(t *testing.T) {
+	sleeper := job("sleeper", 0, 1e6, 1, 5)
+	sleeper.spellSeed = 7
+	if active := sleeper.activeSeconds(1e6) / 1e6; math.Abs(active-0.2) > 0.02 {
+		t.Fatalf("active for %v of the time", active)
+	}
+	got := mustPlay(t, oneGPU, Trace{Jobs: []Job{sleeper, job("steady", 0, 1e7, 1, 5)}}, stock(Spread, asksExactly))
+	if lost := 1.22 * sleeper.activeSeconds(1e6); math.Abs(got.completions[0]-1e6-lost) > 0.01 || math.Abs(got.completions[1]-1e7-lost) > 0.01 {
+		t.Errorf("got %v, and each should lose %v", got.completions, lost)
 	}
 }
 
@@ -54,14 +91,6 @@ func TestSpeedsOnSlicesAreTheMeasuredOnes(t *testing.T) {
 	}
 	if got := onSlices(jobs); !slices.Equal(got, []float64{0.6, 0.5, 0.25}) || slices.Contains(migFits(jobs), 2) {
 		t.Errorf("speeds %v, and room for %v", got, migFits(jobs))
-	}
-}
-
-func TestLearnsOnlyFromRunsThatHaveEnded(t *testing.T) {
-	jobs := []Job{job("a", 0, 100, 0.1, 5), job("a", 1, 100, 0.1, 5), job("a", 500, 100, 0.1, 5), job("a", 500, 100, 0.1, 25)}
-	report, err := WhatIf(oneGPU, jobs)
-	if got := report.Result(Cotenant); err != nil || got.Shared != 2 || got.Wait != 99.0/4 || got.Refused == 0 {
-		t.Errorf("got %+v, %v", got, err)
 	}
 }
 

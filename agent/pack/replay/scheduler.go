@@ -1,19 +1,14 @@
 package replay
 
 import (
-	"math"
 	"slices"
 
-	"cotenant/agent/internal/moderule"
 	"cotenant/agent/pack/outlook"
 	"cotenant/agent/pack/place"
 	"cotenant/agent/pack/profile"
 	"cotenant/agent/pack/speed"
 	"cotenant/agent/share"
 )
-
-// contextBytes is assumed of the memory that a job holds, and is what the agent reserves by default.
-const contextBytes = 512 * share.MiB
 
 // scheduler is Slurm with or without the co-scheduler.
 type scheduler struct {
@@ -26,24 +21,27 @@ type scheduler struct {
 	book    profile.Book
 	shapes  place.Demand
 
-	submitted, recorded, refused int
-	census                       outlook.Census
-	forecast                     outlook.Forecast
-	outlook                      outlook.Outlook
-	nextCensus                   float64
+	submitted  int
+	idle       int // GPUs with no job
+	census     outlook.Census
+	forecast   outlook.Forecast
+	outlook    outlook.Outlook
+	nextCensus float64
 }
 
 func newScheduler(site Site, policy policy, nodes []place.Node, history []Job) *scheduler {
-	s := &scheduler{policy: policy, site: site, model: speed.Fitted(), nodes: nodes, shapes: place.Demand{}}
+	s := &scheduler{policy: policy, site: site, model: speed.Fitted(), nodes: nodes, shapes: place.Demand{}, idle: site.GPUs()}
 	if policy.spread {
 		s.rule = place.LeastLoaded
 	}
 	s.cluster = place.NewCluster(nodes, s.rule, s.model, nil)
-	s.census.GPUs = float64(site.Nodes * site.GPUsPerNode)
+	s.census.GPUs = float64(site.GPUs())
 	s.census.PlainGPUs = s.census.GPUs - float64(policy.migGPUs)
 	s.book.PowerLimits = map[string]float64{"": site.PowerLimit}
-	for i := 0; i < len(history) && policy.sizing && !policy.cold; i++ {
-		s.record(&history[i], site.Shards, -history[i].Seconds, 0)
+	for i := 0; i < len(history) && policy.cotenant && !policy.cold; i++ {
+		past := running{Job: &history[i], id: -1 - i, start: -history[i].Seconds, done: history[i].Seconds}
+		past.request.Shards = site.Shards
+		s.record(&past, 0)
 	}
 	return s
 }
@@ -54,7 +52,7 @@ func (s *scheduler) takeCensuses(now float64) {
 	const interval = 30
 	const longestRest = 24 * 3600 // A day of censuses teaches the forecast all that a longer quiet spell would.
 	s.nextCensus = max(s.nextCensus, now-longestRest)
-	for s.sizing && s.nextCensus <= now {
+	for s.cotenant && s.nextCensus <= now {
 		s.outlook = s.forecast.Add(s.census)
 		s.nextCensus += interval
 	}
@@ -63,29 +61,15 @@ func (s *scheduler) takeCensuses(now float64) {
 // count adds a job to the census, or with a sign of -1 takes it out.
 func (s *scheduler) count(job *running, sign float64) {
 	s.census.Wanted += sign * job.wanted
-	if job.request.Measured {
+	if job.request.Shards < s.site.Shards {
 		s.census.Sharing, s.census.Busy = s.census.Sharing+sign, s.census.Busy+sign*job.request.Load.Busy
 	}
 }
 
-// submit makes a job's request, as the user or the submit filter would.
 func (s *scheduler) submit(job *Job) *running {
-	r := &running{Job: job, wanted: float64(job.GPUs), left: job.Seconds}
-	r.request = place.Job{Shape: place.Shape{Shards: s.site.Shards, Types: plainType}, Mode: share.Timeslice, Cap: 1}
-	if s.mps {
-		r.request.Mode = share.MPS
-	}
 	s.submitted++
-	switch {
-	case s.whole || job.GPUs > 1 || job.Use == nil || job.Memory == 0:
-	case s.sizing:
-		// A guess that is too small fails at once, and the job is submitted again.
-		for s.advise(r); r.request.Shards < s.exactShards(job); s.advise(r) {
-			s.refuse(job, r.request.Shards)
-		}
-	default:
-		r.request.Shards = s.exactShards(job)
-	}
+	r := &running{Job: job, id: s.submitted, queued: job.Submit}
+	s.ask(r)
 	s.count(r, 1)
 	s.shapes[r.request.Shape]++
 	if s.steering && s.submitted&(s.submitted-1) == 0 {
@@ -94,43 +78,9 @@ func (s *scheduler) submit(job *Job) *running {
 	return r
 }
 
-func (s *scheduler) exactShards(job *Job) int {
-	return min(int(math.Ceil(float64(job.Memory)*float64(s.site.Shards)/float64(s.site.Memory))), s.site.Shards)
-}
-
-// advise reads nothing of the job but its identity.
-func (s *scheduler) advise(r *running) {
-	known := s.book.Lookup(r.Identity)
-	if s.timeless {
-		known.Seconds = nil
-	}
-	r.known, r.request.Seconds = known, known.Remaining(0)
-	r.wanted = known.Size(s.model, 0).Share
-	memory := share.Memory{Free: s.site.Memory, ContextReserve: contextBytes}
-	r.request.Shards = known.Size(s.model, s.outlook.Pressure).Shards(memory, s.site.Shards)
-	r.request.Load, r.request.Measured = known.Load(s.model), known.Use != nil
-	if !s.modes {
-		return
-	}
-	r.request.Mode, r.request.Cap, r.request.Types, r.request.Advice = share.Auto, 0, plainType, nil
-	if known.AdvisesMode() {
-		advice := s.outlook.Advise(s.model, known, s.site.Modes...)
-		r.request.Advice = &moderule.Advice{Mode: advice.Mode, Cap: advice.Cap, Bursty: known.Bursty}
-	}
-	if s.migGPUs > 0 {
-		s.offerSlice(r)
-	}
-}
-
-// offerSlice sends a job to the GPUs in MIG mode if it would gain there, and one has room.
-func (s *scheduler) offerSlice(r *running) {
-	size := sliceSize(r.request.Shards)
-	hasRoom := slices.ContainsFunc(s.nodes[:s.migGPUs], func(node place.Node) bool {
-		return slices.Contains(node.GPUs[len(node.GPUs)-1].MIGFits, size)
-	})
-	if _, better := s.outlook.OnSlice(s.model, r.known, float64(size)/float64(s.site.Shards), s.site.Modes...); better && hasRoom {
-		r.request.Mode, r.request.Shards, r.request.Types = share.MIG, size, migType
-	}
+// isSteered leaves requests for whole GPUs to Slurm, as the co-scheduler does.
+func (s *scheduler) isSteered(job *running) bool {
+	return job.request.Shards < s.site.Shards || job.by == share.ByAuto
 }
 
 // together gives the node that each of some new jobs must have, if they gain as a group. Like steer,
@@ -138,7 +88,7 @@ func (s *scheduler) offerSlice(r *running) {
 func (s *scheduler) together(jobs []*running, refresh func(node int)) map[*running]int {
 	var requests []place.Job
 	for _, job := range jobs[:min(len(jobs), place.MostTogether)] {
-		if job.GPUs > 1 {
+		if !s.isSteered(job) {
 			break
 		}
 		requests = append(requests, job.request)
@@ -152,8 +102,8 @@ func (s *scheduler) together(jobs []*running, refresh func(node int)) map[*runni
 
 // steer gives the GPUs on which the job starts now, or none.
 func (s *scheduler) steer(job *running, pins map[*running]int, refresh func(node int)) []int {
-	if job.GPUs > 1 {
-		return s.idleGPUs(job.GPUs)
+	if !s.isSteered(job) {
+		return s.place(job)
 	}
 	pin, pinned := pins[job]
 	allowed := func(node int) bool {
@@ -187,6 +137,9 @@ func (s *scheduler) place(job *running) []int {
 }
 
 func (s *scheduler) idleGPUs(count int) []int {
+	if count > s.idle {
+		return nil
+	}
 	var idle []int
 	for n := range s.cluster.WithRoom(place.Shape{Shards: s.site.Shards, Types: plainType}, place.AsListed) {
 		for i, g := range s.nodes[n].GPUs {
@@ -202,9 +155,40 @@ func (s *scheduler) idleGPUs(count int) []int {
 	return nil
 }
 
+// take gives the cores that Slurm picks for the job.
+func (s *scheduler) take(node, gpu int, job place.Job) (cores place.Cores) {
+	n := &s.nodes[node]
+	if g := &n.GPUs[gpu]; g.Free == g.Shards {
+		s.idle--
+	}
+	before := n.Sockets.Free
+	n.Take(job, gpu)
+	for socket := range cores {
+		cores[socket] = before[socket] - n.Sockets.Free[socket]
+	}
+	return cores
+}
+
+// release gives back what one of a GPU's jobs holds.
+func (s *scheduler) release(node, gpu, job int, cores place.Cores) {
+	n := &s.nodes[node]
+	g := &n.GPUs[gpu]
+	g.Free, n.MilliCPUs = g.Free+g.Jobs[job].Shards, n.MilliCPUs+g.Jobs[job].MilliCPUs
+	for socket, count := range cores {
+		n.Sockets.Free[socket] += count
+	}
+	if g.Jobs = slices.Delete(g.Jobs, job, job+1); len(g.Jobs) > 0 {
+		return
+	}
+	s.idle++
+	if g.Mode != share.MIG {
+		g.Mode = ""
+	}
+}
+
 func (s *scheduler) ended(job *running, now float64) {
 	s.count(job, -1)
-	if s.sizing {
-		s.record(job.Job, job.request.Shards, job.start, now)
+	if s.cotenant {
+		s.record(job, now)
 	}
 }

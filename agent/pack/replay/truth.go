@@ -1,7 +1,6 @@
 package replay
 
 import (
-	"cmp"
 	"math"
 	"slices"
 
@@ -30,7 +29,11 @@ func (l *lookup) delay(mix []int, job int) float64 {
 			pressure += l.pressure[w]
 		}
 	}
-	return l.sensitivity[mix[job]] * l.crowding[min(len(mix), len(l.crowding)-1)] * pressure
+	return l.delayFrom(pressure, mix[job], len(mix))
+}
+
+func (l *lookup) delayFrom(pressure float64, workload, jobs int) float64 {
+	return l.sensitivity[workload] * l.crowding[min(jobs, len(l.crowding)-1)] * pressure
 }
 
 // newLookup fits the table for one of measured.Caps.
@@ -79,20 +82,46 @@ func (l *lookup) rescale(mixes []measured.Mix, c int, factors []float64, bearsOn
 	}
 }
 
-// takingTurns gives true speeds under time slices, from each job's measured busy share.
-// It is the best case: every gap, however short, goes to a neighbour,
-// and a job that needs less than an equal part gets all that it needs.
-func takingTurns(jobs []*running, switchCost float64) []float64 {
-	if len(jobs) <= 1 {
-		return slices.Repeat([]float64{1}, len(jobs))
+// measuredSpeeds interpolates between the caps that were measured. Mixes of different caps never were,
+// so there a job gets the worse of both: its own cap, and the delay of the loosest. A job that is less
+// busy than its workload meets and causes that much less delay.
+func measuredSpeeds(data *measured.MISO) truth {
+	var tables [len(measured.Caps)]*lookup
+	for c := range tables {
+		tables[c] = newLookup(len(data.Workloads), data.Mixes, c)
 	}
-	speeds, left := make([]float64, len(jobs)), 1/(1+switchCost)
-	lightestFirst := slices.SortedStableFunc(slices.Values(jobs), func(a, b *running) int { return cmp.Compare(a.Use.Busy, b.Use.Busy) })
-	for i, job := range lightestFirst {
-		s := min(1, left/float64(len(jobs)-i)/job.Use.Busy)
-		speeds[slices.Index(jobs, job)], left = s, left-s*job.Use.Busy
+	atCap := func(limit float64, value func(*lookup) float64) float64 {
+		below := 1
+		if limit < measured.Caps[below] {
+			below++
+		}
+		part := max((limit-measured.Caps[below])/(measured.Caps[below-1]-measured.Caps[below]), 0)
+		return part*value(tables[below-1]) + (1-part)*value(tables[below])
 	}
-	return speeds
+	return func(jobs []*running) []float64 {
+		weights, speeds := make([]float64, len(jobs)), make([]float64, len(jobs))
+		var active int
+		var loosest float64
+		for i, job := range jobs {
+			if weights[i] = min(job.busy()/max(data.Workloads[job.workload].Use.Busy, 0.01), 1); weights[i] > 0 {
+				active, loosest = active+1, max(loosest, job.request.Cap)
+			}
+		}
+		for i, job := range jobs {
+			capped := atCap(job.request.Cap, func(l *lookup) float64 { return l.alone[job.workload] })
+			delay := atCap(loosest, func(l *lookup) float64 {
+				var pressure float64
+				for other, neighbour := range jobs {
+					if other != i {
+						pressure += weights[other] * l.pressure[neighbour.workload]
+					}
+				}
+				return l.delayFrom(pressure, job.workload, active)
+			})
+			speeds[i] = 1 / (1 + weights[i]*(capped-1+delay))
+		}
+		return speeds
+	}
 }
 
 // truthError is the table's mean absolute error in speed on mixes left out of it, with no cap.
