@@ -1,4 +1,4 @@
-# Synergy's curves: see docs/cpu.md. Without them, the rows that need them are skipped.
+# Synergy's curves: see docs/benchmarks.md. Without them, the rows that need them are skipped.
 CPU_DATA ?= ../shared/data/synergy-cpu/throughput.csv
 
 .PHONY: bench-cpu

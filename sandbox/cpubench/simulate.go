@@ -22,7 +22,7 @@ func simulate(path string) error {
 	mix("the poster's knees, 10% noise", sim.Setting{Models: sim.Poster(rand.New(rand.NewPCG(seed, 0))), Noise: noise})
 	models, err := sim.ReadSynergy(path)
 	if errors.Is(err, os.ErrNotExist) {
-		fmt.Printf("Synergy's curves are skipped, since %s is missing: see docs/cpu.md, and set CPU_DATA\n", path)
+		fmt.Printf("Synergy's curves are skipped, since %s is missing: see docs/benchmarks.md, and set CPU_DATA\n", path)
 		return nil
 	}
 	if err != nil {

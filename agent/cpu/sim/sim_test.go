@@ -11,7 +11,7 @@ import (
 func TestSynergyTargets(t *testing.T) {
 	models, err := ReadSynergy("../../../../shared/data/synergy-cpu/throughput.csv")
 	if errors.Is(err, os.ErrNotExist) {
-		t.Skip("Synergy's curves are missing: see docs/cpu.md")
+		t.Skip("Synergy's curves are missing: see docs/benchmarks.md")
 	} else if err != nil {
 		t.Fatal(err)
 	}
