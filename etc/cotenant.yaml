@@ -94,6 +94,15 @@ policies: []
 #    max_share: 50%    # the largest share that a job may ask for
 #    mode: timeslice   # for jobs that name none
 #    limit: 25%        # a ceiling on compute that jobs can only lower
+#    idle_warn: 30m    # warn the owner of a job that has not used its GPU for this long; never exempts
+#    idle_cancel: 2h   # and cancel the job after this long
+
+# How idle_warn and idle_cancel are carried out. See docs/idle.md.
+idle:
+  dry_run: false  # log and record what would be done, and do nothing
+  command: ""     # a program that is run for each warning and cancel, as to send mail
+  exempt_users: []
+  exempt_reservations: []
 
 sample_interval: 1s
 log_level: info          # debug, info, warning or error

@@ -35,6 +35,7 @@ type Config struct {
 	MIG        MIG         `mapstructure:"mig"`
 	Interposer Interposer  `mapstructure:"interposer"`
 	Pack       Pack        `mapstructure:"pack"`
+	Idle       Idle        `mapstructure:"idle"`
 	GPUs       []GPU       `mapstructure:"gpus"`
 	Policies   policy.List `mapstructure:"policies"`
 

@@ -129,6 +129,8 @@ func decodeScalar(from, to reflect.Type, value any) (any, error) {
 		return policy.ParseAmount(text)
 	case reflect.TypeFor[policy.Percent]():
 		return share.ParsePercent(text)
+	case reflect.TypeFor[policy.Patience]():
+		return policy.ParsePatience(text)
 	case reflect.TypeFor[bool]():
 		return share.ParseSwitch(text)
 	case reflect.TypeFor[string]():
@@ -166,7 +168,7 @@ func (c *Config) validate() []error {
 			problems = append(problems, within(fmt.Sprintf("gpus[%d].context_reserve", i), *gpu.ContextReserve, 0, maxContextReserve))
 		}
 	}
-	return slices.Concat(problems, c.CPU.validate(), c.Pack.validate(), c.History.validate(), validatePolicies(c.Policies))
+	return slices.Concat(problems, c.CPU.validate(), c.Pack.validate(), c.History.validate(), c.Idle.validate(), validatePolicies(c.Policies))
 }
 
 const maxContextReserve = Size(8 * share.GiB)

@@ -15,9 +15,9 @@ import (
 const maxPolicies = 1000
 
 // reservedPolicyKeys are names that a policy may not use yet. They are refused, since a site would rely on them.
-var reservedPolicyKeys = []string{"first_run", "extend_time", "idle_warn", "idle_cancel", "guests"}
+var reservedPolicyKeys = []string{"first_run", "extend_time", "guests"}
 
-const policyKeys = "one_gpu, max_share, mode or limit"
+const policyKeys = "one_gpu, max_share, idle_warn, idle_cancel, mode or limit"
 
 var (
 	policyKey = regexp.MustCompile(`^policies\[\d+\]\.(.*)$`)
@@ -109,6 +109,9 @@ func validatePolicies(policies policy.List) []error {
 		}
 		if p.Terms == (policy.Terms{}) {
 			fault(" sets nothing: give it %s", policyKeys)
+		}
+		if p.IdleCancel > 0 && (p.IdleWarn >= p.IdleCancel || p.IdleWarn == policy.Never) {
+			fault(".idle_warn must come before idle_cancel, since no job is cancelled unwarned: give it a shorter time, or take it out")
 		}
 		if p.MaxShare.Whole {
 			fault(".max_share: whole is not a share: write 100%%")

@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -39,6 +40,7 @@ type Parts struct {
 type controller interface {
 	Job(ctx context.Context, id uint32, node string) (slurm.Job, error)
 	Active(ctx context.Context, node string, ids []uint32) (map[uint32]int, error)
+	AllActive(ctx context.Context, node string) (map[uint32]int, error)
 	Node(ctx context.Context, name string) (slurm.Node, error)
 	Settings(ctx context.Context) (map[string]string, error)
 	Drain(ctx context.Context, node, reason string) error
@@ -132,6 +134,8 @@ type slurmFacts struct {
 	cluster        string
 	cores, threads int
 	coresAreCPUs   bool
+	// prologAtAllocation says that every node of a job runs the prolog, whether or not a step starts there.
+	prologAtAllocation bool
 }
 
 func (n *Node) slurmFacts(ctx context.Context) (*slurmFacts, error) {
@@ -148,6 +152,7 @@ func (n *Node) slurmFacts(ctx context.Context) (*slurmFacts, error) {
 	}
 	facts := &slurmFacts{cluster: settings["ClusterName"], cores: self.Cores(), threads: max(self.IDsPerCore, self.Threads)}
 	facts.coresAreCPUs = self.IDsPerCore > self.Threads
+	facts.prologAtAllocation = strings.Contains(settings["PrologFlags"], "Alloc")
 	n.facts.Store(facts)
 	return facts, nil
 }

@@ -74,6 +74,13 @@ func (s *scriptedSlurm) Active(context.Context, string, []uint32) (map[uint32]in
 	return active, s.call("Active")
 }
 
+func (s *scriptedSlurm) AllActive(ctx context.Context, node string) (map[uint32]int, error) {
+	return s.Active(ctx, node, nil)
+}
+
+func (s *scriptedSlurm) Notify(context.Context, slurm.Job, string) error { return s.call("Notify") }
+func (s *scriptedSlurm) Cancel(context.Context, slurm.Job) error         { return s.call("Cancel") }
+
 func (s *scriptedSlurm) ExtendTime(context.Context, slurm.Job, time.Duration) error {
 	return s.call("ExtendTime")
 }

@@ -192,7 +192,8 @@ func closingLines(j *roster.Job, request api.Request) []string {
 	for _, note := range j.TakeUntoldNotes() {
 		toldWhy = toldWhy || note.Kind == share.NoteShortfall
 		saidByInterposer := note.Kind == share.NoteOutOfMemory
-		if !saidByInterposer && !strings.Contains(j.Grant.Warning, note.Text) {
+		saidAtOnce := note.Kind == share.NoteIdle || note.Kind == share.NoteIdleCancel
+		if !saidByInterposer && !saidAtOnce && !strings.Contains(j.Grant.Warning, note.Text) {
 			lines = append(lines, note.Text)
 		}
 	}

@@ -20,6 +20,7 @@ import (
 	"cotenant/agent/internal/watch/escape"
 	"cotenant/agent/internal/watch/grow"
 	"cotenant/agent/internal/watch/guarantee"
+	"cotenant/agent/internal/watch/idle"
 	"cotenant/agent/internal/watch/memory"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
@@ -30,6 +31,7 @@ type cluster interface {
 	controller
 	inventory
 	grow.Controller
+	idle.Controller
 	mpsmode.Controller
 	publish.Controller
 	sampling.Controller
@@ -86,6 +88,7 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 		escape.Watcher{Node: node, Modes: n.modes},
 		guarantee.Watcher{},
 		grower,
+		idle.Watcher{Node: node, Slurm: cluster, Changed: n.publisher.Changed},
 		cpuneed.Watcher{Node: node, Learner: lender},
 	}
 
@@ -103,7 +106,7 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 	n.onScriptFailure = append(n.onScriptFailure, grower.ScriptFailed)
 	n.beforeRelease = append(n.beforeRelease, lender.Leave)
 	n.afterRelease = append(n.afterRelease, room.Leave, n.withdrawClaim)
-	n.loops = append(n.loops, n.reconcileLoop, n.fetchFactsEarly,
+	n.loops = append(n.loops, n.reconcileLoop, n.fetchFactsEarly, n.seekUnheard,
 		n.sampler.Run, watching.Run, n.publisher.Run, room.Run, lender.Run, n.history.Run)
 }
 

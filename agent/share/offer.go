@@ -37,6 +37,8 @@ func ProportionalCores(nodeCores, nodeGPUs int, share float64) int {
 type Offer struct {
 	Version int        `json:"v"`
 	GPUs    []GPUOffer `json:"gpus"` // in Slurm's order
+
+	Idle []IdleSpell `json:"idle,omitempty"` // only under a policy for idle jobs
 }
 
 // GPUOffer describes one GPU.

@@ -98,6 +98,8 @@ const (
 	NoteResized        NoteKind = "resized"         // its share proved too small, and it is started again
 	NoteTimeLimit      NoteKind = "time_limit"      // it lost time to its share, and got that back or could not
 	NoteGuest          NoteKind = "guest"           // it was a guest and was sent away, or it waited for one to leave
+	NoteIdle           NoteKind = "idle"            // it was warned that its GPU was idle
+	NoteIdleCancel     NoteKind = "idle_cancel"     // it was cancelled for that
 	NoteClients        NoteKind = "mps_clients"     // its MPS server was short of room for processes
 )
 

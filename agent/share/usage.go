@@ -89,6 +89,9 @@ type Usage struct {
 	// Visit is nil unless the run was a guest, and Hosting unless it had one.
 	Visit   *Visit   `json:"guest"`
 	Hosting *Hosting `json:"hosted_guests"`
+
+	IdleWithMemory *IdleWithMemory `json:"idle_with_memory"`
+	IdleAction     IdleAction      `json:"idle_action"` // empty if there was none
 }
 
 // Add takes in a sample of a run that began at start.
@@ -107,6 +110,7 @@ func (u *Usage) Add(start time.Time, s Sample) {
 	} else {
 		u.IdleSeconds = 0
 	}
+	u.IdleWithMemory = u.IdleWithMemory.with(s, u.IdleSeconds)
 	u.Timeline.add(s.Time.Sub(start).Seconds()-s.Seconds/2, s)
 }
 

@@ -21,10 +21,10 @@ func (c Client) Active(ctx context.Context, node string, ids []uint32) (map[uint
 		case IsAway(err):
 			return nil, err
 		case err != nil: // such as a job whose own text hides its state
-			return c.listActive(ctx, node)
+			return c.AllActive(ctx, node)
 		case !slices.Contains(activeStates, job.State):
 		case len(job.CPUs) == 0: // it is elsewhere, or Slurm no longer shows where
-			return c.listActive(ctx, node)
+			return c.AllActive(ctx, node)
 		default:
 			active[id] = job.Restart
 		}
@@ -32,7 +32,8 @@ func (c Client) Active(ctx context.Context, node string, ids []uint32) (map[uint
 	return active, nil
 }
 
-func (c Client) listActive(ctx context.Context, node string) (map[uint32]int, error) {
+// AllActive is Active for every job on a node. It makes slurmctld list the whole queue.
+func (c Client) AllActive(ctx context.Context, node string) (map[uint32]int, error) {
 	text, err := c.run(ctx, "squeue", "--noheader", "--all", "--nodelist="+node,
 		"--states="+strings.Join(activeStates, ","), "--Format=JobID:|,RestartCnt:")
 	if err != nil {

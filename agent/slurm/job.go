@@ -33,6 +33,7 @@ type Job struct {
 	Priority int           `json:",omitzero"` // 0 while it is held
 	Nice     int           `json:",omitzero"`
 	Limit    time.Duration `json:",omitzero"` // 0 if it has none
+	Resumed  time.Time     `json:",omitzero"` // when it was last suspended or resumed
 	Eligible time.Time     `json:",omitzero"` // the earliest that it may start
 	Accrued  time.Time     `json:",omitzero"` // since when its age counts
 
@@ -149,7 +150,7 @@ func parseJob(text, node string) (Job, error) {
 		Request: freeText(text, "TresPerNode"), Comment: userComment(text),
 		Excluded: fields["ExcNodeList"], Required: fields["ReqNodeList"],
 		Priority: fields.number("Priority"), Nice: fields.number("Nice"), Limit: parseLimit(fields["TimeLimit"]),
-		Eligible: fields.time("EligibleTime"), Accrued: fields.time("AccrueTime"),
+		Eligible: fields.time("EligibleTime"), Accrued: fields.time("AccrueTime"), Resumed: fields.time("SuspendTime"),
 		FinishBy: fields.time("Deadline"), Features: fields["Features"], Reservation: fields["Reservation"],
 	}
 	job.Key = share.Key{JobID: uint32(id), Restart: fields.number("Restarts"), Start: fields.time("StartTime")}
@@ -183,7 +184,7 @@ func trustedFields(text string) (fields, error) {
 	needed := []string{
 		"UserId", "Priority", "JobState", "Requeue", "SubmitTime", "StartTime", "Partition", "ReqNodeList", "NumNodes", "MinCPUsNode",
 	}
-	for _, first := range append(needed, "RunTime", "AccrueTime", "Features", "Reservation") {
+	for _, first := range append(needed, "RunTime", "AccrueTime", "SuspendTime", "Features", "Reservation") {
 		parts := strings.Split(text, "\n   "+first+"=")
 		if len(parts) > 2 {
 			return nil, ErrAmbiguous

@@ -25,8 +25,8 @@ const (
 // keys are those that each richness writes, beside the headline and the GPUs.
 var keys = [...][]string{
 	totalsOnly:     {"run", "use", "cpu", "short", "guest", "host", "notes", "nodes"},
-	withDevices:    {"run", "ask", "use", "cpu", "kern", "short", "guest", "host", "notes", "nodes"},
-	withEverything: {"run", "ask", "use", "cpu", "kern", "line", "short", "guest", "host", "notes", "nodes"},
+	withDevices:    {"run", "ask", "use", "held", "cpu", "kern", "short", "guest", "host", "notes", "nodes"},
+	withEverything: {"run", "ask", "use", "held", "cpu", "kern", "line", "short", "guest", "host", "notes", "nodes"},
 }
 
 // field reads or writes what one key holds. A reader ignores keys that it does not know.
@@ -63,6 +63,12 @@ func field(t *tuple, key string, run *share.Run) {
 		if known(t, &run.Usage.Hosting) {
 			hosting(t, run.Usage.Hosting)
 		}
+	case "held":
+		if idle := &run.Usage.IdleWithMemory; known(t, idle) {
+			number(t, &(*idle).KnownSeconds, one)
+			number(t, &(*idle).Seconds, one)
+			number(t, &(*idle).LongSeconds, one)
+		}
 	case "kern":
 		if known(t, &run.Usage.Kernels) {
 			kernels(t, run.Usage.Kernels)
@@ -88,6 +94,7 @@ func usage(t *tuple, u *share.Usage) {
 	optionalNumber(t, &u.EnergyJoules, one)
 	number(t, &u.IdleSeconds, one)
 	word(t, &u.BusySource)
+	word(t, &u.IdleAction)
 }
 
 // stat is mean/peak, and how long the value was known if that is not the whole time.

@@ -62,6 +62,8 @@ var noteTexts = map[share.NoteKind]string{
 	share.NoteGrowth:         "Its GPU memory was forecast to outgrow its share.",
 	share.NoteRefused:        "It was not allowed to start.",
 	share.NoteShortfall:      "Its guarantee was not in force.",
+	share.NoteIdle:           "It was warned that it held a GPU and did not use it.",
+	share.NoteIdleCancel:     "The site's policy cancelled it, since it held a GPU and did not use it.",
 	share.NoteClients:        "A job held more than its part of the clients of its MPS server, which was full or nearly so.",
 }
 

@@ -72,6 +72,9 @@ type Terms struct {
 	MaxShare Amount     `mapstructure:"max_share"` // the largest share that a job may ask for
 	Mode     share.Mode `mapstructure:"mode"`      // for a job that names none
 	Limit    Percent    `mapstructure:"limit"`     // a ceiling on compute that a job can only lower
+
+	IdleWarn   Patience `mapstructure:"idle_warn"`
+	IdleCancel Patience `mapstructure:"idle_cancel"`
 }
 
 // Under returns these terms with those of a later policy laid over them.
@@ -79,6 +82,7 @@ func (t Terms) Under(later Terms) Terms {
 	return Terms{
 		OneGPU: cmp.Or(later.OneGPU, t.OneGPU), MaxShare: cmp.Or(later.MaxShare, t.MaxShare),
 		Mode: cmp.Or(later.Mode, t.Mode), Limit: cmp.Or(later.Limit, t.Limit),
+		IdleWarn: cmp.Or(later.IdleWarn, t.IdleWarn), IdleCancel: cmp.Or(later.IdleCancel, t.IdleCancel),
 	}
 }
 

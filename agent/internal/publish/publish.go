@@ -76,6 +76,11 @@ func (p *Publisher) publish(ctx context.Context) {
 	for _, c := range p.node.Cards {
 		offer.GPUs = append(offer.GPUs, p.describe(c))
 	}
+	for _, j := range p.node.Jobs() {
+		if spell := j.Idle.Load(); spell != nil {
+			offer.Idle = append(offer.Idle, *spell)
+		}
+	}
 	err := p.slurm.Publish(ctx, p.node.Name, offer)
 	if err == nil || ctx.Err() != nil {
 		return

@@ -51,6 +51,8 @@ type Job struct {
 	Requeued bool // We have sent it back to the queue.
 
 	MPS atomic.Pointer[MPSPlace] // is nil unless the job has joined a server. The MPS enforcer writes it.
+	// Idle is nil unless the job's first node is to hear that it is idle here. The idle watcher writes it.
+	Idle atomic.Pointer[share.IdleSpell]
 
 	mu        sync.Mutex
 	run       share.Run

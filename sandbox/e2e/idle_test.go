@@ -1,0 +1,35 @@
+package e2e
+
+import (
+	"strings"
+	"testing"
+
+	"cotenant/agent/share"
+)
+
+func TestIdleHoldersAreWarnedAndCancelled(t *testing.T) {
+	r := start(t, twoNodes, withAccounting, noCoscheduler, set("policies=[{partition: gpu, idle_warn: 4s, idle_cancel: 8s}]"))
+	const works = "while [ ! -e done ]; do gpuload busy=2s; done"
+	halfBusy := r.submit("-N2 --gres=shard:1", `srun sh -c 'if [ $SLURM_NODEID = 1 ]; then `+works+`; else gpuload alloc=2G wait=done; fi'`)
+	array := r.submit("--gres=shard:1 --array=0-1", `if [ $SLURM_ARRAY_TASK_ID = 0 ]; then `+works+`; else sleep 600; fi`)
+	stops := r.submit("--gres=gpu:1", "gpuload alloc=2G busy=1s wait=never")
+	noStep := r.submit("-N2 --gres=shard:1", "sleep 600")
+	terminal, _ := r.try("salloc --gres=shard:1 sh -c 'while squeue -h -t R -j $SLURM_JOB_ID | grep -q .; do sleep 0.2; done'")
+	r.want(terminal, "has not used its GPU", "was cancelled by the site's policy")
+
+	// The array's id is that of its last task.
+	for _, job := range []string{stops, noStep, array} {
+		r.await("job "+job+" to be cancelled", func() bool {
+			report, _ := r.try("cotenant report %s", job)
+			return strings.Contains(report, "CANCELLED") && strings.Contains(report, "policy")
+		})
+	}
+	r.want(r.read(stops+".out"), "cotenant: job "+stops+" has not used its GPU for", "it will be cancelled")
+	if usage := r.report(stops).Usage; usage.IdleAction != share.IdleCancelled || usage.IdleWithMemory == nil || usage.IdleWithMemory.Seconds < 7 {
+		t.Errorf("recorded %q and %+v", usage.IdleAction, usage.IdleWithMemory)
+	}
+	if running := strings.Fields(r.sh("squeue -h -t R -S i -o %%i")); strings.Join(running, " ") != halfBusy+" "+array+"_0" {
+		t.Errorf("the jobs that run are %v", running)
+	}
+	r.touch("done")
+}
