@@ -37,8 +37,8 @@ char *format_request(struct call call)
 
 	if (!json)
 		return NULL;
-	fprintf(json, "{\"op\":\"%s\",\"records\":true,\"job_id\":%u,\"batch\":%s,\"pid\":%d,\"failed\":%s,\"options\":",
-		call.op, call.job_id, boolean(call.batch), call.pid, boolean(call.failed));
+	fprintf(json, "{\"op\":\"%s\",\"records\":true,\"job_id\":%u,\"batch\":%s,\"gather\":%s,\"pid\":%d,\"failed\":%s,\"options\":",
+		call.op, call.job_id, boolean(call.batch), boolean(call.gather), call.pid, boolean(call.failed));
 	options_put_json(json);
 	fputs("}\n", json);
 	if (fclose(json) == 0)

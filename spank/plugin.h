@@ -14,6 +14,8 @@
 #define SHARE_GROUPS "COTENANT_SHARE_GROUPS"
 /* Says that srun left it to the submit filter to ask for its GPU. */
 #define GPU_SET_ASIDE "COTENANT_GPU_SET_ASIDE"
+/* Marks the step by which a batch job waits for room on all its nodes. */
+#define GATHER_STEP "COTENANT_GATHER"
 
 /* The program that submits a job, as it reads one component's options. */
 struct client {
@@ -49,7 +51,7 @@ void keep_one_kind_of_memory(void);
 struct call {
 	const char *op;
 	uint32_t job_id;
-	bool batch, failed;
+	bool batch, gather, failed;
 	int pid;
 };
 char *format_request(struct call call);
@@ -61,9 +63,10 @@ void step_task_forked(spank_t spank);
 int step_task_init(spank_t spank);
 void step_task_exited(spank_t spank);
 
-/* room.c: a step that waits for room. Only room_await_grant runs in the forked child. */
+/* room.c: a step that waits for room. Only room_gather and room_await_grant run in the forked child. */
 bool room_begin_wait(const char *run_dir, struct call call, const char *message);
 void room_task_forked(pid_t task);
+void room_gather(const char *records);
 const char *room_await_grant(bool speaks); /* returns NULL if slurmstepd has died */
 const char *room_end_wait(void);           /* returns the grant, if one came */
 

@@ -4,12 +4,15 @@
  * of slurmstepd asks the agent for them.
  */
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
+#include <spawn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "plugin.h"
@@ -19,6 +22,10 @@
 #define RETRY_US 200000
 /* A wait that is shorter than this is not worth a line in the job's output. */
 #define QUIET_US 1000000
+#define WORDS_MAX 32
+#define GATHER_TRIES 3
+/* A step that failed may have been ended with its job, whose signal is then on its way. This outlasts the waiting room's askedWithin too. */
+#define GATHER_PAUSE_S 7
 
 /* The tasks read this. slurmstepd never does, since they run as the job's user. */
 struct handover {
@@ -106,10 +113,19 @@ void room_task_forked(pid_t task)
 	room.task = task;
 }
 
-/* From Slurm 24.11, a task still has slurmstepd's handlers and mask at this point, and would not hear scancel. */
-static void hear_fatal_signals(sigset_t *mask_before)
+struct signals {
+	sighandler_t first, second;
+	sigset_t mask;
+};
+
+/*
+ * From Slurm 24.11, a task still has slurmstepd's handlers and mask at this point, and would not hear scancel.
+ * SIGUSR1 and SIGUSR2 warn a program that is not running yet, as with sbatch --signal, and must not end it.
+ */
+static struct signals hear_only_fatal_signals(void)
 {
 	static const int fatal[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
+	struct signals before = {.first = signal(SIGUSR1, SIG_IGN), .second = signal(SIGUSR2, SIG_IGN)};
 	sigset_t heard;
 
 	sigemptyset(&heard);
@@ -117,25 +133,60 @@ static void hear_fatal_signals(sigset_t *mask_before)
 		signal(fatal[i], SIG_DFL);
 		sigaddset(&heard, fatal[i]);
 	}
-	sigprocmask(SIG_UNBLOCK, &heard, mask_before);
+	sigprocmask(SIG_UNBLOCK, &heard, &before.mask);
+	return before;
+}
+
+static void restore_signals(const struct signals *before)
+{
+	sigprocmask(SIG_SETMASK, &before->mask, NULL);
+	signal(SIGUSR1, before->first);
+	signal(SIGUSR2, before->second);
+}
+
+static bool succeeds(char *const command[])
+{
+	pid_t child;
+	int status = -1;
+
+	if (posix_spawn(&child, command[0], NULL, NULL, command, environ) != 0)
+		return false;
+	while (waitpid(child, &status, 0) < 0 && errno == EINTR)
+		;
+	return status == 0;
+}
+
+/* The script is held until the step has run, which is why any of the job's nodes may send the job back to the queue. */
+void room_gather(const char *records)
+{
+	char *command[WORDS_MAX + 1] = {0};
+	size_t words = 0;
+	int tries = 0;
+
+	for (const char *word = record_find(records, RECORD_GATHER); word && words < WORDS_MAX; word = record_next(word, RECORD_GATHER))
+		command[words++] = (char *)word;
+	if (!words)
+		return;
+	struct signals before = hear_only_fatal_signals();
+
+	for (; tries < GATHER_TRIES && !succeeds(command); tries++)
+		sleep(GATHER_PAUSE_S);
+	if (tries == GATHER_TRIES)
+		say("the script begins without knowing that every node has room for the job's MIG instance. Its first srun may wait.");
+	restore_signals(&before);
 }
 
 const char *room_await_grant(bool speaks)
 {
-	/* These warn a program that is not running yet, as with sbatch --signal, and must not end it. */
-	sighandler_t first = signal(SIGUSR1, SIG_IGN), second = signal(SIGUSR2, SIG_IGN);
+	struct signals before = hear_only_fatal_signals();
 	pid_t daemon = getppid();
-	sigset_t mask;
 
-	hear_fatal_signals(&mask);
 	for (long waited = 0; !room.shared->ready && getppid() == daemon; waited += POLL_US) {
 		if (speaks && waited == QUIET_US)
 			say(room.message);
 		usleep(POLL_US);
 	}
-	sigprocmask(SIG_SETMASK, &mask, NULL);
-	signal(SIGUSR1, first);
-	signal(SIGUSR2, second);
+	restore_signals(&before);
 	return room.shared->ready ? room.shared->grant : NULL;
 }
 

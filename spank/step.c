@@ -23,9 +23,11 @@
 static struct {
 	uint32_t job_id;
 	bool batch;
+	bool gathers; /* it is the step that a batch step runs to wait for room on every node */
 	char run_dir[DIR_MAX];
 	char note[PATH_MAX]; /* where the agent learns of this step */
 	const char *grant;   /* records, or NULL for a job that we leave alone */
+	const char *answer;  /* the agent's first, as records */
 	char failure[1024];  /* why there is no grant though there should be one */
 	pid_t daemon;        /* with contain_spank, later callbacks run in its children */
 	uint32_t tasks_forked, tasks_exited;
@@ -77,7 +79,7 @@ static void set_run_dir(const char *pattern)
 
 static struct call new_call(const char *op, int pid)
 {
-	return (struct call){.op = op, .job_id = step.job_id, .batch = step.batch, .failed = step.failed, .pid = pid};
+	return (struct call){.op = op, .job_id = step.job_id, .batch = step.batch, .gather = step.gathers, .failed = step.failed, .pid = pid};
 }
 
 static void *load_go_half(void)
@@ -125,6 +127,7 @@ void step_start(spank_t spank, const char *run_dir)
 	if (step_id == SLURM_EXTERN_CONT || !(job_has_file("grant") || seems_to_hold_share(spank)))
 		return;
 
+	step.gathers = !step.batch && job_has_variable(spank, GATHER_STEP);
 	struct call call = new_call("step_start", 0);
 	char *answer = call_agent(step.run_dir, call, seems_to_hold_share(spank) ? TIMEOUT_MS : BRIEF_TIMEOUT_MS);
 	const char *outcome = answer;
@@ -135,6 +138,7 @@ void step_start(spank_t spank, const char *run_dir)
 	}
 	const char *no_room = record_find(outcome, RECORD_WAITING);
 
+	step.answer = outcome;
 	if (!no_room)
 		step.grant = outcome;
 	else if (!(step.waits = room_begin_wait(step.run_dir, call, no_room)))
@@ -194,7 +198,8 @@ int step_task_init(spank_t spank)
 	int task = 0;
 
 	spank_get_item(spank, S_TASK_ID, &task);
-	if (step.waits && !(step.grant = room_await_grant(task == 0)))
+	room_gather(step.answer);
+	if (step.waits && !(step.grant = room_await_grant(step.gathers || task == 0)))
 		return -1;
 
 	const char *refusal = step.failure[0] ? step.failure : record_find(step.grant, RECORD_REFUSAL);
@@ -215,7 +220,7 @@ int step_task_init(spank_t spank)
 	}
 	const char *message = refusal ? refusal : record_find(step.grant, RECORD_MESSAGE);
 
-	if (message && task == 0)
+	if (message && (step.gathers ? refusal != NULL : task == 0))
 		say(message);
 	return refusal ? -1 : 0;
 }
@@ -238,7 +243,7 @@ void step_task_exited(spank_t spank)
 		return;
 	if (step.waits)
 		step.grant = room_end_wait();
-	if (record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL)) {
+	if (record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL) && !step.gathers) {
 		char *answer = call_agent(step.run_dir, new_call("step_end", step.daemon), step_end_timeout());
 
 		for (const char *line = record_find(answer, RECORD_MESSAGE); line; line = record_next(line, RECORD_MESSAGE))

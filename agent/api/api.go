@@ -34,6 +34,7 @@ type Request struct {
 	Restart int           `json:"restart,omitempty"` // Prolog, Epilog; -1 if Slurm did not say
 	Options share.Options `json:"options,omitzero"`  // Prolog, StepStart
 	Batch   bool          `json:"batch,omitempty"`   // StepStart, StepEnd: this is the batch step
+	Gather  bool          `json:"gather,omitempty"`  // StepStart: this is the step of Reply.Gather
 	PID     int           `json:"pid,omitempty"`     // TaskStart: the task. StepEnd: its slurmstepd, if not the caller
 	Failed  bool          `json:"failed,omitempty"`  // StepEnd: a task did not exit 0
 	Query   share.Query   `json:"query,omitzero"`    // Runs
@@ -50,4 +51,6 @@ type Reply struct {
 	Runs   *share.Page   `json:"runs,omitempty"`   // Runs
 	// Waiting comes instead of StepStart's grant while the job's GPU has no room for it, and says so to its owner.
 	Waiting string `json:"waiting,omitempty"`
+	// Gather is a command that a batch step runs before the job's script. It ends once every node has room for the job.
+	Gather []string `json:"gather,omitempty"`
 }

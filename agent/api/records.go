@@ -19,6 +19,7 @@ const (
 	recordOtherDevice = 'o'
 	recordCPU         = 'c'
 	recordWaiting     = 'w'
+	recordGather      = 'a'
 )
 
 // Records is the reply's grant and lines in the form that the plugin's C half reads: strings that
@@ -29,6 +30,9 @@ func (r Reply) Records() []byte {
 		out.add(recordMessage, line)
 	}
 	out.add(recordWaiting, r.Waiting)
+	for _, word := range r.Gather {
+		out.add(recordGather, word)
+	}
 	grant := r.Grant
 	if grant == nil {
 		return append(out, 0)

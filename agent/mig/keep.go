@@ -26,6 +26,16 @@ type Place struct {
 	InTheWay int // how many jobs must end before it is free
 }
 
+// Blockers lists the owners of the instances that are in the place's way.
+func (p Place) Blockers(instances []Instance) (owners []string) {
+	for _, i := range instances {
+		if i.takesRoom() && i.span().overlaps(p.span()) {
+			owners = append(owners, i.Owner)
+		}
+	}
+	return owners
+}
+
 // Keep chooses the place to keep for a job that waits for this many slices, clear of those that are
 // kept already. There is none if no job's end would free one.
 //

@@ -89,6 +89,7 @@ func (n *Node) admit(ctx context.Context, id uint32, options share.Options) (*ro
 		return nil, err
 	}
 	j.Deadline, j.Priority, j.Padded = job.Deadline, job.Priority, padded
+	j.Gather = slurm.Client{BinDir: j.Settings.SlurmBinDir}.GatherCommand(job)
 	j.SlurmCPUs = cpuset.New(job.CPUs...).String()
 	if padded > 0 {
 		j.Note(share.NoteMode, "Slurm counts %d shards for the job instead of %d. "+

@@ -22,6 +22,7 @@ import (
 	"cotenant/agent/gpu"
 	"cotenant/agent/internal/roster"
 	"cotenant/agent/monitor"
+	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 	"cotenant/db"
 )
@@ -108,6 +109,9 @@ func (n *Node) Handle(ctx context.Context, caller api.Caller, request api.Reques
 		reply.Grant, err = n.stepStart(ctx, caller, request)
 		if wait, ok := errors.AsType[noRoomYet](err); ok {
 			reply.Waiting, err = string(wait), nil
+		}
+		if j := n.roster.Job(request.JobID); j != nil && request.Batch && j.HoldsShare() && j.Mode() == share.MIG && j.Refusal == "" {
+			reply.Gather = j.Gather
 		}
 	case api.TaskStart:
 		n.taskStart(request)

@@ -103,7 +103,7 @@ func (n *Node) tryStep(ctx context.Context, caller api.Caller, request api.Reque
 	}
 	grant, err := n.grantFor(ctx, j)
 	if errors.Is(err, mig.ErrNoRoom) {
-		message, refused := n.waiting.NoRoom(ctx, j, request.Batch, err)
+		message, refused := n.waiting.NoRoom(ctx, j, request.Batch || request.Gather, err)
 		if refused {
 			return nil, refusal{errors.New(message)}
 		}

@@ -37,6 +37,8 @@ type Job struct {
 	Eligible time.Time     `json:",omitzero"` // the earliest that it may start
 	Accrued  time.Time     `json:",omitzero"` // since when its age counts
 
+	Components int `json:",omitzero"` // of a heterogeneous job; only the first of them counts the others
+
 	// These say where else it could run.
 	FinishBy    time.Time `json:",omitzero"` // its --deadline
 	Features    string    `json:",omitzero"`
@@ -87,7 +89,8 @@ func (c Client) Job(ctx context.Context, id uint32, node string) (Job, error) {
 	}
 	// The id of an array or heterogeneous job shows all its parts, and a job's name can imitate the
 	// start of another part. Only the answer to a question about one part can be trusted.
-	if headers := headerLine.FindAllStringSubmatch(text, -1); len(headers) > 1 {
+	headers := headerLine.FindAllStringSubmatch(text, -1)
+	if len(headers) > 1 {
 		own := slices.IndexFunc(headers, func(header []string) bool { return header[1] == fmt.Sprint(id) })
 		if text, err = c.showJob(ctx, displayID(headers[max(own, 0)])); err != nil {
 			return Job{}, err
@@ -99,6 +102,9 @@ func (c Client) Job(ctx context.Context, id uint32, node string) (Job, error) {
 	}
 	if err != nil {
 		return Job{}, fmt.Errorf("read job %d: %w", id, err)
+	}
+	if job.IsHeterogeneous() {
+		job.Components = len(headers)
 	}
 	return job, nil
 }

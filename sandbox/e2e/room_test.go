@@ -145,14 +145,17 @@ func TestNoRoomOnOneOfTwoNodes(t *testing.T) {
 	r.want(r.sh("%s", shown), before)
 	r.sh("scancel %s", putOff)
 
-	// A job whose script has begun elsewhere waits too.
+	// A job's script begins only once all its nodes have room, so no limit of a step's runs out.
 	for i, layout := range []string{"-N2 --gres=shard:1", fmt.Sprintf("--gres=shard:1 -w %s --time=5 : --gres=shard:1 -w %s --time=5", other, full)} {
 		name := "spans" + strconv.Itoa(i)
-		r.sh(`printf '#!/bin/sh\necho began; srun %s gpuload info\n' >%s`, []string{"", "--het-group=0,1"}[i], name)
+		r.sh(`printf '#!/bin/sh\necho began; srun --wait=10 %s gpuload info\n' >%s`, []string{"", "--het-group=0,1"}[i], name)
 		job := r.sh("sbatch --parsable -o %%j.out %s %s", layout, name)
 		r.awaitWaiting(job)
+		r.await("the job to say that it waits", func() bool { return strings.Contains(r.sh("cat %s.out", job), "The job waits") })
+		early := r.sh("cat %s.out", job)
 		r.touch("end" + held[i])
-		if output := r.finish(job, "COMPLETED"); strings.Count(output, "devices=1") != 2 || strings.Count(output, "began") != 1 {
+		output := r.finish(job, "COMPLETED")
+		if strings.Contains(early, "began") || strings.Count(output, "devices=1") != 2 || strings.Count(output, "began") != 1 {
 			t.Errorf("%s:\n%s", layout, output)
 		}
 		r.hold(1, "--gres=shard:1 -w "+full)

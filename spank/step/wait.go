@@ -49,11 +49,7 @@ func (s step) await() api.Reply {
 	watcher.Go(func() { stop(s.awaitEnd(ctx, settings)) })
 	defer watcher.Wait() // No scontrol may be left for slurmstepd to take for a task.
 	defer stop(nil)
-	grant, waiting := s.waitForGrant(ctx, settings)
-	if waiting != "" {
-		return api.Reply{Waiting: waiting}
-	}
-	return api.Reply{Grant: &grant}
+	return s.waitForGrant(ctx, settings)
 }
 
 // awaitEnd returns why the job will not run, or nil when ctx ends.
@@ -72,7 +68,7 @@ func (s step) awaitEnd(ctx context.Context, settings site.Settings) error {
 }
 
 // waitForGrant always has an answer within a bounded time, unless the agent says that the job waits for room.
-func (s step) waitForGrant(ctx context.Context, settings site.Settings) (grant share.Grant, waiting string) {
+func (s step) waitForGrant(ctx context.Context, settings site.Settings) api.Reply {
 	dir := jobdir.For(s.runDir, s.request.JobID)
 	began, deadline := time.Now(), time.Now().Add(settings.AgentWait)
 	slurmAnswered := false
@@ -87,27 +83,25 @@ func (s step) waitForGrant(ctx context.Context, settings site.Settings) (grant s
 	if s.unanswered { // a job with no limits does not wait for a hung agent a second time
 		grant, granted := dir.ReadGrant()
 		if granted && (grant.Mode == share.Whole || grant.Mode == share.Observed) {
-			return grant, ""
+			return api.Reply{Grant: &grant}
 		}
 		if !granted && (settings.ObserveOnly || turnsOutToHoldNone()) {
-			return share.Grant{}, ""
+			return api.Reply{Grant: &share.Grant{}}
 		}
 	}
 	for {
 		reply, err := s.ask(ctx, max(time.Until(deadline), callTimeout))
 		switch {
 		case ctx.Err() != nil:
-			return share.Grant{Refusal: context.Cause(ctx).Error() + "."}, ""
-		case err == nil && reply.Grant != nil:
-			return *reply.Grant, ""
-		case reply.Waiting != "" && s.tasksCanWait:
-			return share.Grant{}, reply.Waiting
+			return api.Reply{Grant: &share.Grant{Refusal: context.Cause(ctx).Error() + "."}}
+		case err == nil && reply.Grant != nil, reply.Waiting != "" && s.tasksCanWait:
+			return reply
 		case reply.Waiting != "":
 			began = time.Now()
 		}
 		if err == nil { // the agent is waiting for room, or for slurmctld
 			if time.Since(began) > longestWait {
-				return s.giveUp(settings, dir, fmt.Errorf("it was still at work after %v: is slurmctld down?", longestWait)), ""
+				return api.Reply{Grant: new(s.giveUp(settings, dir, fmt.Errorf("it was still at work after %v: is slurmctld down?", longestWait)))}
 			}
 			deadline = time.Now().Add(settings.AgentWait)
 			if !settings.ObserveOnly {
@@ -117,13 +111,13 @@ func (s step) waitForGrant(ctx context.Context, settings site.Settings) (grant s
 		// What the agent set up for the job outlives it.
 		grant, granted := dir.ReadGrant()
 		if granted && !lockedOut(grant) {
-			return grant, ""
+			return api.Reply{Grant: &grant}
 		}
 		if settings.ObserveOnly || !granted && turnsOutToHoldNone() {
-			return share.Grant{}, ""
+			return api.Reply{Grant: &share.Grant{}}
 		}
 		if time.Now().After(deadline) {
-			return s.giveUp(settings, dir, err), ""
+			return api.Reply{Grant: new(s.giveUp(settings, dir, err))}
 		}
 		if errors.Is(err, api.ErrDown) {
 			time.Sleep(retryPause)

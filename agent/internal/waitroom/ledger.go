@@ -83,15 +83,16 @@ func (l ledger) outcome() string {
 func (q *Room) keepBooks(ctx context.Context, j *roster.Job, w *wait) {
 	remark := !w.Remarked && w.length() >= q.node.Settings().MIG.BatchWait
 	ahead := time.Duration(0)
-	if w.batchStep && len(j.Nodes) == 1 && !w.job.IsHeterogeneous() && w.job.JobID != 0 {
+	if w.holdsScript() && len(j.Nodes) == 1 && !w.job.IsHeterogeneous() && w.job.JobID != 0 {
 		ahead = paidAhead
 	}
 	if !remark && w.owed()+ahead <= 0 && w.job.JobID != 0 {
 		return
 	}
 	err := q.payOwed(ctx, j, w, ahead)
-	if err == nil && remark {
-		err = q.slurm.Update(ctx, w.job.DisplayID, w.job.Remark(waitingRemark+" on "+q.node.Name))
+	// Another of the job's nodes may have taken the remark away, when its own wait ended.
+	if err == nil && (remark || w.Remarked && !w.job.Remarks(waitingRemark)) {
+		err = q.slurm.Update(ctx, w.job.DisplayID, w.job.Remark(q.remark()))
 		w.Remarked = err == nil
 	}
 	w.save(j)
@@ -100,6 +101,8 @@ func (q *Room) keepBooks(ctx context.Context, j *roster.Job, w *wait) {
 		w.chargeAt = time.Now().Add(retryAfter / 4)
 	}
 }
+
+func (q *Room) remark() string { return waitingRemark + " on " + q.node.Name }
 
 // payOwed also renews w.job.
 func (q *Room) payOwed(ctx context.Context, j *roster.Job, w *wait, ahead time.Duration) error {
@@ -155,7 +158,7 @@ func (q *Room) endWait(ctx context.Context, j *roster.Job) ledger {
 		if err != nil {
 			j.Log.WithError(err).Warn("the job's time limit does not match its wait for room")
 		}
-		if w.job.Remarks(waitingRemark) {
+		if w.job.Remarks(q.remark() + "]") {
 			_ = q.slurm.Update(ctx, w.job.DisplayID, w.job.Remark("")) // A stale remark does no harm.
 		}
 	}

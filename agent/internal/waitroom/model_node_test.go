@@ -164,7 +164,7 @@ func (n *modelNode) askForStep(job *modelJob, c *modelCard) {
 	case !errors.Is(err, mig.ErrNoRoom):
 		n.t.Fatal(err)
 	default:
-		if message, refused := n.room.NoRoom(n.t.Context(), j, job.on[0] == c, err); refused {
+		if message, refused := n.room.NoRoom(n.t.Context(), j, true, err); refused {
 			n.t.Fatalf("job %d is refused: %s", job.JobID, message)
 		}
 	}

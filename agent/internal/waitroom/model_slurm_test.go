@@ -37,7 +37,8 @@ type modelJob struct {
 	notBefore  time.Time // the start time that its owner set
 	keepOff    string    // the node that its owner excluded
 	mayRequeue bool
-	outranks   int // the priority that it had when it last started
+	met        bool // It has waited on a card where a job of several nodes had an instance.
+	outranks   int  // the priority that it had when it last started
 }
 
 // modelSlurm follows the rules of Slurm's source that the waiting room relies on. The end-to-end
@@ -86,7 +87,8 @@ func (s *modelSlurm) schedule() {
 	})
 	slices.SortStableFunc(queue, func(a, b *modelJob) int { return cmp.Or(s.priority(b)-s.priority(a), a.Submit.Compare(b.Submit)) })
 	for _, j := range queue {
-		if !s.start(j) && !s.backfills && slices.ContainsFunc(s.nodes, j.mayUse) {
+		usable := slices.DeleteFunc(slices.Clone(s.nodes), func(n *modelNode) bool { return !j.mayUse(n) })
+		if !s.start(j) && !s.backfills && len(usable) >= len(j.Nodes) {
 			return
 		}
 	}

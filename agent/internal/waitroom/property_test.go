@@ -136,13 +136,15 @@ func (w *world) second() {
 func (w *world) advance(j *modelJob) {
 	if j.State == "RUNNING" {
 		j.used += time.Second
-		if !slices.ContainsFunc(j.on, func(c *modelCard) bool { return !c.node.hasGranted(j) }) {
+		if j.isGranted() {
 			j.work -= time.Second
 		}
 		if j.work <= 0 {
 			j.State = "COMPLETED"
 		} else if j.used > j.Limit+30*time.Second && !w.refuses { // Slurm looks at limits twice a minute.
 			w.t.Fatalf("job %d ran out of time with %v of work left", j.JobID, j.work)
+		} else if j.used > time.Hour && w.refuses && !j.mayRequeue { // Such a site lets nothing break a ring.
+			w.cancel(j)
 		}
 	}
 	if j.on != nil && !j.HoldsNodes() {
@@ -153,20 +155,24 @@ func (w *world) advance(j *modelJob) {
 	}
 }
 
-// launch lets the job's batch step ask for room, and once that has begun, its steps on the other nodes.
+// launch lets the job ask for room. One of several nodes reaches each after a delay of its own, and the
+// others only once its first has heard of it. Its script begins when all have room.
 func (w *world) launch(j *modelJob) {
-	for i, c := range j.on {
-		if !j.HoldsNodes() || c.node.hasGranted(j) {
-			continue
-		}
-		c.node.act(func() { c.node.askForStep(j, c) })
-		if !c.node.hasGranted(j) {
-			return
-		}
-		if i == 0 && j.HoldsNodes() {
-			j.began++
+	for _, c := range j.on {
+		heard := c.node.roster.Job(j.JobID) != nil
+		reached := len(j.on) == 1 || heard || w.random.IntN(2) == 0 && (c == j.on[0] || j.on[0].node.roster.Job(j.JobID) != nil)
+		if reached && j.HoldsNodes() && !c.node.hasGranted(j) {
+			c.node.act(func() { c.node.askForStep(j, c) })
+			if j.HoldsNodes() && j.isGranted() {
+				j.began++
+			}
+			j.met = j.met || slices.ContainsFunc(w.jobs, func(other *modelJob) bool { return len(other.on) > 1 && c.serves(other) })
 		}
 	}
+}
+
+func (j *modelJob) isGranted() bool {
+	return !slices.ContainsFunc(j.on, func(c *modelCard) bool { return !c.node.hasGranted(j) })
 }
 
 func (w *world) agentsUpFor(length time.Duration) bool {
@@ -180,7 +186,7 @@ func (w *world) checkQueue() {
 		switch {
 		case j.cancelled && j.State != "CANCELLED":
 			w.t.Fatalf("job %d was cancelled, and is %s", j.JobID, j.State)
-		case j.Restart > 0 && !j.FinishBy.IsZero():
+		case j.Restart > 0 && !j.FinishBy.IsZero() && !j.met:
 			w.t.Fatalf("job %d has a deadline, which it may miss in the queue", j.JobID)
 		case j.began > 1:
 			w.t.Fatalf("the script of job %d began twice", j.JobID)
@@ -201,12 +207,12 @@ func (w *world) checkRoom() {
 	before := w.roomFor
 	w.roomFor = map[standing]time.Time{}
 	for _, j := range w.jobs {
-		if j.State != "RUNNING" || j.held || j.on[0].serves(j) || !w.agentsUpFor(0) {
+		if j.State != "RUNNING" || j.held || j.isGranted() || !w.agentsUpFor(0) {
 			continue
 		}
 		for _, n := range w.nodes {
 			for _, c := range n.cards {
-				if !w.couldStart(j, c) {
+				if !slices.ContainsFunc(j.on, func(own *modelCard) bool { return !own.serves(j) && w.couldStart(j, own, c) }) {
 					continue
 				}
 				since, seen := before[standing{j, c}]
@@ -221,8 +227,8 @@ func (w *world) checkRoom() {
 	}
 }
 
-func (w *world) couldStart(j *modelJob, c *modelCard) bool {
-	layout, own := c.Layout.Load(), j.on[0]
+func (w *world) couldStart(j *modelJob, own, c *modelCard) bool {
+	layout := c.Layout.Load()
 	size, _ := layout.Geometry.RoundUp(j.asked)
 	if !slices.Contains(layout.Geometry.Fits(mig.Taken(layout.Instances)), size) {
 		return false
@@ -235,7 +241,7 @@ func (w *world) couldStart(j *modelJob, c *modelCard) bool {
 		return false
 	case c == own:
 		return true
-	case w.refuses || len(j.on) > 1 || !j.FinishBy.IsZero() || !j.mayUse(c.node):
+	case w.refuses || len(j.on) > 1 && slices.Contains(j.Nodes, c.node.name) || !j.FinishBy.IsZero() || !j.mayUse(c.node):
 		return false
 	case c.node == own.node: // Slurm passes over the job's own card only for more shards than that has.
 		return w.freeShards(c) > w.freeShards(own)+j.count && w.freeShards(own)+j.count < mostPadding*size.Slices
@@ -260,10 +266,11 @@ func runHistory(t *testing.T, seed int) {
 	w := newWorld(t, seed, 1+seed%3, 1+seed/3%2, config.Defaults())
 	w.troubled, w.backfills, w.anyCard, w.refuses = true, w.random.IntN(2) == 0, w.random.IntN(2) == 0, w.random.IntN(8) == 0
 	sizes := [][]int{{1}, {2}, {1, 1, 1, 1, 1, 2, 2, 2, 4, 4}, {1, 1, 1, 1, 2, 4, 8}}[w.random.IntN(4)]
+	spanning := []int{15, 15, 2}[w.random.IntN(3)]
 	for every := 2 + w.random.IntN(12); len(w.jobs) < 80; w.second() {
 		if w.random.IntN(every) == 0 {
 			nodes := 1
-			if len(w.nodes) > 1 && w.chance(15) {
+			if len(w.nodes) > 1 && w.chance(spanning) {
 				nodes = 2
 			}
 			work := time.Duration(1+w.random.IntN(int(longestJob.Seconds()))) * time.Second
@@ -307,6 +314,33 @@ func TestALargeJobWaitsOnlyForTheJobsInItsWay(t *testing.T) {
 			for large.began == 0 {
 				if w.second(); large.State == "RUNNING" && time.Since(large.Start) > time.Minute {
 					t.Fatalf("seed %d: the large job has waited for longer than any job runs", seed)
+				}
+			}
+		})
+	}
+}
+
+func TestJobsThatWaitForEachOtherBothRun(t *testing.T) {
+	for lead := range 2 { // In the same second, or one after the other.
+		synctest.Test(t, func(t *testing.T) {
+			w := newWorld(t, 0, 2, 1, config.Defaults())
+			for range 2 {
+				w.submit(2, 2, 100, time.Hour)
+			}
+			for range 30 {
+				w.second()
+			}
+			// Each card has shards for two more, and a place for one.
+			first := w.submit(2, 2, 100, time.Second)
+			w.schedule()
+			time.Sleep(time.Duration(lead) * time.Second)
+			second := w.submit(2, 2, 100, time.Second)
+			w.schedule()
+			w.nodes[0].askForStep(first, first.on[0])
+			w.nodes[1].askForStep(second, second.on[1])
+			for end := time.Now().Add(5 * time.Minute); first.began+second.began < 2; w.second() {
+				if time.Now().After(end) {
+					t.Fatalf("the jobs are %s and %s, after %d requeues", first.State, second.State, w.requeues)
 				}
 			}
 		})

@@ -55,16 +55,22 @@ type Room struct {
 // wait is a job that waits in place. The job's lock guards it.
 type wait struct {
 	ledger
-	asked     time.Time // when a step last asked
-	batchStep bool      // That step is the batch step, so the job's script has not begun.
-	chargeAt  time.Time // Slurm is not asked to change the job before this.
+	asked    time.Time // when a step last asked
+	held     time.Time // when a step last asked that the job's script waits for
+	chargeAt time.Time // Slurm is not asked to change the job before this.
 
 	way        way       // the way out that the last round saw
 	waySince   time.Time // since when it has been open
 	leaveAt    time.Time // The job is not sent back before this.
 	unpaddable bool      // Its limits allow no larger count.
 	job        slurm.Job // as Slurm last described it
+
+	inRing      bool
+	ringChecked time.Time
 }
+
+// holdsScript tells whether the job's script has not begun, and cannot before this node has room.
+func (w *wait) holdsScript() bool { return time.Since(w.held) <= askedWithin }
 
 // New picks up the jobs that an earlier agent sent back. Any that it cannot read are left to Slurm,
 // which restarts them after its usual pause.
@@ -112,7 +118,7 @@ func (q *Room) attend(ctx context.Context, claim roster.Claim, c *roster.Card) {
 	if time.Now().After(w.chargeAt) {
 		q.keepBooks(ctx, j, w)
 	}
-	if w.batchStep && w.job.JobID != 0 {
+	if w.holdsScript() && w.job.JobID != 0 {
 		q.seekWayOut(ctx, claim, c, w)
 	}
 }
@@ -125,7 +131,7 @@ func (q *Room) waitOf(j *roster.Job) *wait {
 
 // NoRoom hears that a step has found no room. It returns what to tell the step, which then asks again
 // unless it is refused. A batch job's steps never are. The caller holds the job's lock.
-func (q *Room) NoRoom(ctx context.Context, j *roster.Job, batchStep bool, cause error) (message string, refused bool) {
+func (q *Room) NoRoom(ctx context.Context, j *roster.Job, holdsScript bool, cause error) (message string, refused bool) {
 	w := q.waitOf(j)
 	if w == nil {
 		w = &wait{ledger: openLedger(j)}
@@ -133,7 +139,9 @@ func (q *Room) NoRoom(ctx context.Context, j *roster.Job, batchStep bool, cause 
 		q.waits[j] = w
 		q.mu.Unlock()
 	}
-	w.asked, w.batchStep = time.Now(), w.batchStep || batchStep
+	if w.asked = time.Now(); holdsScript {
+		w.held = w.asked
+	}
 	q.changed.Raise()
 	limit := q.node.Settings().MIG.SrunWait
 	switch {

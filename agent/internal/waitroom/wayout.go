@@ -32,6 +32,7 @@ const (
 	stay      way = iota
 	otherCard     // A larger count makes Slurm pass over this card.
 	otherNode     // An exclusion makes it pass over this node.
+	outOfRing     // Jobs on several nodes may be waiting for each other.
 	stranded      // No job's end would make room here, and its shards may serve a smaller job.
 )
 
@@ -65,13 +66,16 @@ func (q *Room) seekWayOut(ctx context.Context, claim roster.Claim, c *roster.Car
 // findWay also returns the count to ask for on the way to another card.
 func (q *Room) findWay(ctx context.Context, claim roster.Claim, c *roster.Card, w *wait) (way, int) {
 	j, a := claim.Job, claim.Job.AllocationOn(c)
+	if q.mayBeInRing(ctx, claim, c, w) {
+		return outOfRing, 0
+	}
 	if !w.job.FinishBy.IsZero() { // Slurm ends a pending job that can no longer meet its deadline.
 		return stay, 0
 	}
 	// A site that refuses our remark would refuse the changes that move a job too.
-	if movable := w.Remarked && a.GRES == "shard" && len(j.Nodes) == 1 && !w.job.IsHeterogeneous(); movable {
+	if movable := w.Remarked && a.GRES == "shard" && !w.job.IsHeterogeneous(); movable {
 		count := 0
-		if !w.unpaddable {
+		if !w.unpaddable && len(j.Nodes) == 1 { // Its other nodes would take the larger count at its word.
 			count = countToAsk(q.spaces(j, w.job.ShareType()), a.Count, max(a.Count, j.Padded))
 		}
 		// Another node costs the job no shards, but Slurm may pick a card with no room there too.
@@ -188,6 +192,7 @@ func (o *otherNodes) haveRoom(ctx context.Context, q *Room, job slurm.Job, shard
 		o.read = time.Now()
 	}
 	excluded, _ := slurm.ExpandHosts(job.Excluded)
+	excluded = append(excluded, job.Nodes...)
 	own := slices.IndexFunc(o.nodes, func(node slurm.Node) bool { return node.Name == q.node.Name })
 	return own >= 0 && slices.ContainsFunc(o.nodes, func(node slurm.Node) bool {
 		// Only Slurm can judge a constraint, but a node with the features of this one meets it.
