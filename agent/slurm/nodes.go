@@ -42,18 +42,7 @@ type Node struct {
 // Cores is the number of cores that the node offers.
 func (n Node) Cores() int { return n.CPUs / max(n.Threads, 1) }
 
-// InUse is how many of a GRES, such as "shard", are allocated on the node.
-func (n Node) InUse(name string) (total int) {
-	for _, match := range usedEntry.FindAllStringSubmatch(n.GRESUsed, -1) {
-		if count, err := strconv.Atoi(match[2]); err == nil && match[1] == name {
-			total += count
-		}
-	}
-	return total
-}
-
 var (
-	usedEntry   = regexp.MustCompile(`(?:^|,)([^:,()]+):(?:[^:,]*:)?(\d+)\b`)
 	extraLine   = regexp.MustCompile(`(?m)^   Extra=(.*)$`)
 	nodeStates  = regexp.MustCompile(`DOWN|DRAIN|FAIL|MAINT|NOT_RESPONDING|INVALID|UNKNOWN|FUTURE`)
 	asideStates = regexp.MustCompile(`RESERVED|PLANNED|POWER|REBOOT`)

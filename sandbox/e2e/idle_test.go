@@ -9,7 +9,7 @@ import (
 
 func TestIdleHoldersAreWarnedAndCancelled(t *testing.T) {
 	r := start(t, twoNodes, withAccounting, noCoscheduler, set("policies=[{partition: gpu, idle_warn: 4s, idle_cancel: 8s}]"))
-	const works = "while [ ! -e done ]; do gpuload busy=2s; done"
+	const works = "while [ ! -e done ]; do gpuload busy=2s >/dev/null; done"
 	halfBusy := r.submit("-N2 --gres=shard:1", `srun sh -c 'if [ $SLURM_NODEID = 1 ]; then `+works+`; else gpuload alloc=2G wait=done; fi'`)
 	array := r.submit("--gres=shard:1 --array=0-1", `if [ $SLURM_ARRAY_TASK_ID = 0 ]; then `+works+`; else sleep 600; fi`)
 	stops := r.submit("--gres=gpu:1", "gpuload alloc=2G busy=1s wait=never")

@@ -17,14 +17,8 @@ import (
 	"cotenant/agent/slurm"
 )
 
-const (
-	// busyAbove is what the driver reads as more than nothing. The interposer counts single launches.
-	busyAbove = 0.005
-	// stallAfter is how late a sample may be. The driver's figure says nothing of a longer gap.
-	stallAfter = 3 * time.Second
-	// longestRetry bounds the time between two questions to Slurm, or two publications, about a job that is idle here.
-	longestRetry = time.Minute
-)
+// longestRetry bounds the time between two questions to Slurm, or two publications, about a job that is idle here.
+const longestRetry = time.Minute
 
 // Controller is what acting on idle jobs asks of Slurm.
 type Controller interface {
@@ -105,25 +99,6 @@ func limitsFor(settings *config.Config, job share.Job) policy.IdleLimits {
 		return policy.IdleLimits{}
 	}
 	return settings.Policies.For(job.Partition, job.QOS, job.Account).IdleLimits()
-}
-
-// isIdle tells whether a job is known to have done nothing with any of its cards here between two observations.
-func isIdle(last, o *watch.Observation, interval time.Duration) bool {
-	if last == nil || o.Sample.Time.Sub(last.Sample.Time) > interval+stallAfter {
-		return false
-	}
-	for _, use := range o.Uses {
-		if use.Busy == nil || *use.Busy >= busyAbove {
-			return false
-		}
-	}
-	if before, now := last.Sample.GPUMemory, o.Sample.GPUMemory; before != nil && now != nil && *now > *before {
-		return false // It is loading.
-	}
-	if before, now := last.Kernels, o.Kernels; now != nil { // A job that waits for its turn has work too.
-		return before != nil && now.Launches == before.Launches && now.KnownWait() == before.KnownWait()
-	}
-	return true
 }
 
 // spell is a time of idleness. Its start is zero if there is none.

@@ -49,11 +49,12 @@ func newWorld(t *testing.T, settings string, names ...string) *world {
 		t.Fatal(err)
 	}
 	w := &world{t: t, began: time.Now(), job: slurm.Job{State: "RUNNING", Reservation: "course", Comment: "mine"}}
+	w.job.UID = os.Getuid()
 	w.job.JobID, w.job.DisplayID, w.job.Partition, w.job.QOS, w.job.User, w.job.Nodes = 7, "7", "gpu", "normal", "ann", names
 	log, _ := logtest.NewNullLogger()
 	for _, name := range names {
 		n := &node{roster: roster.New(name, "", []*roster.Card{{Device: &gpu.Device{}}}, cfg, log)}
-		if n.job, err = n.roster.NewJob(share.Run{Job: w.job.Job, Allocations: []share.Allocation{{GRES: "gpu"}}}); err != nil {
+		if n.job, err = n.roster.NewJob(share.Run{Job: w.job.Job, Allocations: []share.Allocation{{GRES: "shard"}}}); err != nil {
 			t.Fatal(err)
 		}
 		n.job.SetStage(roster.Running)
@@ -72,8 +73,8 @@ func (w *world) pass(minutes int) {
 		time.Sleep(time.Second)
 		for _, n := range w.nodes {
 			o := &watch.Observation{
-				Sample: share.Sample{Time: time.Now(), Seconds: 1, GPUMemory: new(4e9)},
-				Uses:   []monitor.Use{{Busy: new(0.0)}, {Busy: new(0.0)}}, Kernels: &share.Kernels{},
+				Job: n.job, Sample: share.Sample{Time: time.Now(), Seconds: 1, GPUMemory: new(4e9)},
+				Uses: []monitor.Use{{Busy: new(0.0)}, {Busy: new(0.0)}}, Kernels: &share.Kernels{},
 			}
 			if n.does == nil || n.does(o) {
 				n.observer(w.t.Context(), o)
@@ -170,6 +171,7 @@ func TestAMomentOfUseOrDoubtStartsTheTimeAgain(t *testing.T) {
 	for name, change := range map[string]func(*watch.Observation) bool{
 		"one of its GPUs works": func(o *watch.Observation) bool { o.Uses[1].Busy = new(0.01); return true },
 		"one cannot be read":    func(o *watch.Observation) bool { o.Uses[1].Busy = nil; return true },
+		"its owner logs in":     func(o *watch.Observation) bool { o.Device.Memory = map[int]uint64{os.Getpid(): 1}; return true },
 		"it launches":           func(o *watch.Observation) bool { o.Kernels.Launches++; return true },
 		"it waits for its turn": func(o *watch.Observation) bool { o.Kernels.WaitedSeconds = new(1.0); return true },
 		"it loads data":         func(o *watch.Observation) bool { *o.Sample.GPUMemory *= 2; return true },
