@@ -73,13 +73,9 @@ func holds(g place.GPU, shape place.Shape) bool {
 // fgd is fragmentation gradient descent. As in the paper, it picks the GPU too, and is told in
 // advance the shapes that make up 95% of the list.
 func fgd(jobs []place.Job) scorer {
-	demand := place.Demand{}
-	for _, job := range jobs {
-		demand[job.Shape]++
-	}
 	var typical []place.Weighted
 	var covered float64
-	for _, shape := range demand.Commonest() {
+	for _, shape := range demandOf(jobs).Commonest() {
 		if covered < 0.95 {
 			typical, covered = append(typical, shape), covered+shape.Weight
 		}

@@ -62,7 +62,11 @@ func Run(nodes []place.Node, jobs []place.Job, name string, seed uint64) (Result
 		return Result{}, err
 	}
 	random.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
-	put, err := newPolicy(result.Policy, nodes, jobs)
+	varied := isVaried(jobs)
+	if varied {
+		result.Assumptions = append(slices.Clip(assumptions), variedAssumption)
+	}
+	put, err := newPolicy(result.Policy, nodes, jobs, varied)
 	if err != nil {
 		return Result{}, err
 	}
@@ -104,16 +108,20 @@ func drawArrivals(jobs []place.Job, demand int, random *rand.Rand) ([]place.Job,
 	return arrivals, nil
 }
 
-func newPolicy(name string, nodes []place.Node, jobs []place.Job) (policy, error) {
+func newPolicy(name string, nodes []place.Node, jobs []place.Job, varied bool) (policy, error) {
+	ours, byScore := steer, highestScore
+	if varied {
+		ours, byScore, jobs = steerAmongSome, highestOfSome, sample(jobs)
+	}
 	switch name {
 	case "cotenant":
-		return steer(nodes), nil
+		return ours(nodes), nil
 	case "fgd":
-		return highestScore(nodes, fgd(jobs)), nil
+		return byScore(nodes, fgd(jobs)), nil
 	case "bestfit":
-		return highestScore(nodes, bestFit), nil
+		return byScore(nodes, bestFit), nil
 	case "firstfit":
-		return highestScore(nodes, firstFit), nil
+		return byScore(nodes, firstFit), nil
 	default:
 		return nil, fmt.Errorf("%.40q is not a policy: use %s", name, strings.Join(Policies, ", "))
 	}

@@ -102,13 +102,16 @@ func (c *Cluster) newIndex(k kind) *index {
 	if len(c.indexes)*len(c.nodes) > MaxRemembered {
 		delete(c.indexes, slices.MinFunc(slices.Collect(maps.Keys(c.indexes)), func(a, b kind) int { return c.indexes[a].seen - c.indexes[b].seen }))
 	}
+	c.indexes[k] = emptyIndex(len(c.nodes))
+	return c.indexes[k]
+}
+
+func emptyIndex(nodes int) *index {
 	leaves := 1
-	for leaves < len(c.nodes) {
+	for leaves < nodes {
 		leaves *= 2
 	}
-	x := &index{fits: make([]fit, len(c.nodes)), least: slices.Repeat([]float64{math.Inf(1)}, 2*leaves)}
-	c.indexes[k] = x
-	return x
+	return &index{fits: make([]fit, nodes), least: slices.Repeat([]float64{math.Inf(1)}, 2*leaves)}
 }
 
 func (x *index) set(node int, cost float64) {

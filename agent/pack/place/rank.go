@@ -2,6 +2,7 @@ package place
 
 import (
 	"fmt"
+	"iter"
 	"slices"
 
 	"cotenant/agent/pack/speed"
@@ -108,13 +109,35 @@ func (c *Cluster) Take(job Job, choice Choice) {
 // Rank gives up to limit nodes on which the job could start now, best first. Allowed, unless it
 // is nil, says by index which nodes of its partitions its owner's lists leave it.
 func (c *Cluster) Rank(job Job, limit int, allowed func(node int) bool) []Choice {
-	x, left := c.indexOf(kindOf(&job)), max(limit, shortlist)
-	var ranked []Choice
-	for i := range x.cheapest {
-		node, f := &c.nodes[i], &x.fits[i]
-		if job.Memory > node.Memory || allowed != nil && !allowed(i) {
-			continue
+	x := c.indexOf(kindOf(&job))
+	return c.judge(job, limit, func(yield func(int, fit) bool) {
+		x.cheapest(func(i int) bool {
+			return job.Memory > c.nodes[i].Memory || allowed != nil && !allowed(i) || yield(i, x.fits[i])
+		})
+	})
+}
+
+// RankAmong is Rank for a few nodes. It remembers nothing, and so suits a job that is like no other.
+func (c *Cluster) RankAmong(job Job, limit int, nodes []int) []Choice {
+	x, k := emptyIndex(len(nodes)), kindOf(&job)
+	for at, i := range nodes {
+		if job.Memory <= c.nodes[i].Memory {
+			var rough float64
+			x.fits[at], rough = c.fit(i, k)
+			x.set(at, rough)
 		}
+	}
+	return c.judge(job, limit, func(yield func(int, fit) bool) {
+		x.cheapest(func(at int) bool { return yield(nodes[at], x.fits[at]) })
+	})
+}
+
+// judge ranks the first of some nodes with room, which come by their rough cost.
+func (c *Cluster) judge(job Job, limit int, withRoom iter.Seq2[int, fit]) []Choice {
+	var ranked []Choice
+	left := max(limit, shortlist)
+	for i, f := range withRoom {
+		node := &c.nodes[i]
 		choice := Choice{Node: i, Name: node.Name, GPU: f.gpu, Speed: 1, Stranded: f.stranded, Cost: f.cost}
 		if f.gpu != NoGPU {
 			g := &node.GPUs[f.gpu]
@@ -122,7 +145,10 @@ func (c *Cluster) Rank(job Job, limit int, allowed func(node int) bool) []Choice
 			if !ok {
 				continue
 			}
-			choice.Speed, choice.Delay = c.delay(g, &started)
+			// Delay only adds to the cost, so a node that has lost already needs no estimate of it.
+			if hasLost := len(ranked) == limit && limit > 0 && f.cost >= ranked[limit-1].Cost && job.CPUNeed == 0; !hasLost {
+				choice.Speed, choice.Delay = c.delay(g, &started)
+			}
 			choice.Neighbours, choice.Hunger = len(g.Jobs), hunger(node, &job)
 			choice.Cost += choice.Delay + hungerWeight*choice.Hunger
 			if !g.guarantees(&started) { // such a node must not use up the shortlist either
