@@ -1,7 +1,7 @@
 # The published measurements that docs/packing.md lists, one folder for each set.
 PACK_DATA ?= ../shared/data
 
-.PHONY: bench-pack bench-site bench-clusters bench-backlog fit-speed
+.PHONY: bench-pack bench-site bench-clusters bench-siteguests fit-speed
 bench-pack:
 	@if [ -d "$(PACK_DATA)/miso-a100" ]; then $(GO) run ./agent/pack/bench -data "$(PACK_DATA)"; \
 	else echo "bench-pack: skipped, since $(PACK_DATA) lacks the published data: see docs/packing.md, and set PACK_DATA"; fi
@@ -13,7 +13,7 @@ bench-site:
 	@$(site-bench)
 bench-clusters:
 	@$(site-bench)
-bench-backlog:
+bench-siteguests:
 	@$(site-bench)
 
 fit-speed:

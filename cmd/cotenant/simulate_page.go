@@ -22,6 +22,10 @@ func replayPage(report replay.Report) plot.Page {
 	}
 	results := resultTable("", report.Results)
 	page.Headings, page.Rows = results.Headings, results.Rows
+	if len(report.Pools) > 0 && !anyCanShare(report) {
+		page.Rows = page.Rows[:1]
+		return page
+	}
 
 	bars := plot.Bars{Title: "Average time from a job's submission to its end", Marked: ours}
 	for _, r := range report.Results {
@@ -43,7 +47,7 @@ func publishedLead(report replay.Report) string {
 }
 
 func siteLead(report replay.Report) string {
-	if !slices.ContainsFunc(report.Pools, func(p replay.PoolReport) bool { return p.CanShare > 0 }) {
+	if !anyCanShare(report) {
 		return fmt.Sprintf("Simulated: none of the %s can share a GPU, as far as is known. For jobs with no record of their use, try --assume-busy and --assume-memory.",
 			text.Count(report.Jobs, "job"))
 	}
@@ -84,6 +88,12 @@ func than(report replay.Report, policy, other string) string {
 	return "than"
 }
 
+func wholeSeconds(seconds float64) string { return text.Span(math.Round(seconds)) }
+
+func anyCanShare(report replay.Report) bool {
+	return slices.ContainsFunc(report.Pools, func(p replay.PoolReport) bool { return p.CanShare > 0 })
+}
+
 func resultTable(title string, results []replay.Result) plot.Table {
 	table := plot.Table{Title: title, Headings: []string{"POLICY", "USERS ASK FOR", "AVERAGE WAIT", "SUBMIT TO END", "RESTARTS", "GPUS NEEDED"}}
 	hasEnergy := results[0].Energy != nil
@@ -95,7 +105,7 @@ func resultTable(title string, results []replay.Result) plot.Table {
 		if hasEnergy {
 			last = text.Energy(*r.Energy * 3.6e6)
 		}
-		table.Rows = append(table.Rows, []string{r.Policy, r.Asks, text.Span(r.Wait), text.Span(r.Completion), fmt.Sprintf("%.0f", r.Refused), last})
+		table.Rows = append(table.Rows, []string{r.Policy, r.Asks, wholeSeconds(r.Wait), text.Span(r.Completion), fmt.Sprintf("%.0f", r.Refused), last})
 	}
 	return table
 }
@@ -109,7 +119,7 @@ func poolTables(report replay.Report) []plot.Table {
 	for _, pool := range report.Pools {
 		name := text.Clean(cmp.Or(pool.Name, "all"))
 		waits.Rows = append(waits.Rows, []string{
-			name, strconv.Itoa(pool.GPUs), strconv.Itoa(pool.Jobs), strconv.Itoa(pool.CanShare), text.Or(pool.RealWait, text.Span), text.Span(pool.Wait),
+			name, strconv.Itoa(pool.GPUs), strconv.Itoa(pool.Jobs), strconv.Itoa(pool.CanShare), text.Or(pool.RealWait, wholeSeconds), wholeSeconds(pool.Wait),
 		})
 		if len(report.Pools) > 1 && pool.CanShare > 0 {
 			each = append(each, resultTable("Pool "+name, pool.Results))

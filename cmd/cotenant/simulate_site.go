@@ -18,6 +18,9 @@ import (
 	"cotenant/cmd/text"
 )
 
+// manyJobs is how many it takes for a replay to say that it is slow.
+const manyJobs = 50_000
+
 // siteTrace turns a site's records into jobs to replay.
 type siteTrace struct {
 	busy   *speed.Use // assumed where there is no record; nil for none
@@ -80,12 +83,21 @@ func (f *replayFlags) replaySite(cmd *cobra.Command) (replay.Report, error) {
 	if err != nil {
 		return replay.Report{}, err
 	}
+	if trace.jobs > manyJobs {
+		fmt.Fprintf(cmd.ErrOrStderr(), "Replaying %s under each policy and at several sizes. This can take some minutes.\n", text.Count(trace.jobs, "job"))
+	}
 	report, err := replay.WhatIfPools(pools...)
 	report.Assumptions = append(report.Assumptions,
 		"Where the simulated wait is far from the real one, compare the rows only with each other. Real waits include limits, holds and dependencies, and partitions may have nodes in common; the replay has neither.",
 		"One user's jobs of the same name are taken to be the same job, unless cotenant recorded what they ran. Every job may be requeued.",
-		fmt.Sprintf("%d jobs have an assumed busy share or memory (--assume-busy, --assume-memory). %d were left out for want of a start or a run time.", trace.assumed, trace.skipped),
 		fmt.Sprintf("Nodes have %s. A GPU whose size was not recorded or given has %s.", text.Count(f.perNode, "GPU"), share.FormatSize(gpuMemory)))
+	if trace.assumed > 0 {
+		report.Assumptions = append(report.Assumptions, fmt.Sprintf(
+			"%d jobs have an assumed busy share or memory (--assume-busy, --assume-memory). Assumed memory never varies, so it causes no restart.", trace.assumed))
+	}
+	if trace.skipped > 0 {
+		report.Assumptions = append(report.Assumptions, fmt.Sprintf("%s had no start or no run time, and could not be replayed.", text.Count(trace.skipped, "job")))
+	}
 	return report, err
 }
 

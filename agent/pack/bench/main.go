@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"cotenant/agent/pack/measured"
@@ -45,7 +46,7 @@ var parts = []struct {
 	run  func(dir string, r *report) error
 }{
 	{"speed", benchSpeed}, {"forecast", benchForecast}, {"growth", benchGrowth}, {"fill", benchFill}, {"replay", benchReplay}, {"time", benchTime},
-	{"turns", benchTurns}, {"site", benchSite}, {"clusters", benchClusters}, {"backlog", benchBacklog},
+	{"turns", benchTurns}, {"site", benchSite}, {"clusters", benchClusters}, {"siteguests", benchBacklog},
 }
 
 var (
@@ -57,7 +58,7 @@ var (
 
 func main() {
 	dir := flag.String("data", "", "the folder of published data")
-	only := flag.String("only", "speed,forecast,growth,fill,turns,replay,time", "parts to run; the others are site, clusters and backlog")
+	only := flag.String("only", "speed,forecast,growth,fill,turns,replay,time", "parts to run; the others are site, clusters and siteguests")
 	printFit := flag.Bool("fit", false, "print the speed model fitted to all of MISO's measurements")
 	flag.Parse()
 	if err := run(*dir, *only, *printFit); err != nil {
@@ -78,7 +79,7 @@ func run(dir, only string, printFit bool) error {
 	}
 	var r report
 	for _, part := range parts {
-		if strings.Contains(only, part.name) {
+		if slices.Contains(strings.Split(only, ","), part.name) {
 			if err := part.run(dir, &r); err != nil {
 				return err
 			}

@@ -3,10 +3,7 @@
 // of unit changes nothing.
 package forecast
 
-import (
-	"math"
-	"slices"
-)
+import "math"
 
 // simple is one forecaster: a moving average, pulled some way towards the last value.
 type simple struct {
@@ -58,15 +55,20 @@ func (j *judge) score(forecasts []float64, value, memory float64) {
 }
 
 func (j *judge) blend(forecasts, leanings []float64) float64 {
-	best := slices.Min(j[:len(forecasts)])
+	best := j[0]
+	for _, loss := range j[1:len(forecasts)] { // slices.Min, which minds NaNs, takes a quarter of a forecast's time
+		if loss < best {
+			best = loss
+		}
+	}
 	var sum, weights float64
 	for i, forecast := range forecasts {
 		weight := leanings[i] + leastLeaning
 		if j[i] > best {
-			ratio := best / j[i]
-			if ratio < negligible {
+			if best < negligible*j[i] {
 				continue
 			}
+			ratio := best / j[i]
 			for range squarings {
 				ratio *= ratio
 			}

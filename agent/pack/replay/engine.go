@@ -11,6 +11,7 @@ import (
 
 	"cotenant/agent/internal/guestrule"
 	"cotenant/agent/pack/place"
+	"cotenant/agent/pack/profile"
 	"cotenant/agent/share"
 )
 
@@ -38,6 +39,7 @@ type outcome struct {
 	shared, refused, onMIG        int
 	shrunk                        Shrunk
 	guestWork                     GuestWork
+	known                         []profile.Profile // by job, when it was last sized
 }
 
 // queue holds the jobs that wait for one type of GPU. Those that were requeued have kept their place, at its head.
@@ -66,7 +68,7 @@ func play(site Site, speeds truth, trace Trace, policy policy) (outcome, error) 
 	}
 	site.Modes = policy.modes()
 	e := &engine{site: site, speeds: speeds, nodes: newNodes(site, policy.migGPUs), devices: make([]device, site.GPUs()), agenda: newAgenda(site.GPUs())}
-	e.scheduler = newScheduler(site, policy, e.nodes, trace.History)
+	e.scheduler = newScheduler(site, policy, e.nodes, trace)
 	if policy.lends != lendsNothing {
 		e.backlog = newBacklog(e, trace.backlog, policy.lends)
 	}
@@ -98,6 +100,7 @@ func play(site Site, speeds truth, trace Trace, policy policy) (outcome, error) 
 	for i := range e.devices {
 		e.advance(i)
 	}
+	e.known = e.scheduler.known
 	if e.backlog != nil {
 		e.guestWork = e.backlog.work
 		for i := range trace.Jobs {

@@ -7,7 +7,7 @@ type enough struct {
 	between float64
 }
 
-// fewestNodes searches from a size whose mean completion time is known, to within 1% of the nodes. It takes more
+// fewestNodes searches from a size whose mean completion time is known, to within 2% of the nodes. It takes more
 // nodes to be no slower, and gives 0 if most are too few.
 func fewestNodes(completion func(nodes int) (float64, error), goal float64, known int, atKnown float64, least, most int) (enough, error) {
 	type trial struct {
@@ -23,7 +23,7 @@ func fewestNodes(completion func(nodes int) (float64, error), goal float64, know
 		}
 	}
 	try(trial{known, atKnown})
-	for step := max(known/10, 1); ; step *= 2 {
+	for step := max(known/8, 1); ; step *= 2 {
 		var nodes int
 		switch {
 		case fast.nodes == 0 && slow.nodes >= most:
@@ -34,7 +34,7 @@ func fewestNodes(completion func(nodes int) (float64, error), goal float64, know
 			return enough{fast.nodes, float64(fast.nodes)}, nil
 		case slow.nodes == 0:
 			nodes = max(fast.nodes-step, least)
-		case fast.nodes-slow.nodes <= max(fast.nodes/100, 1):
+		case fast.nodes-slow.nodes <= max(fast.nodes/50, 1):
 			part := (slow.time - goal) / (slow.time - fast.time)
 			return enough{fast.nodes, float64(slow.nodes) + part*float64(fast.nodes-slow.nodes)}, nil
 		default:
@@ -48,8 +48,9 @@ func fewestNodes(completion func(nodes int) (float64, error), goal float64, know
 	}
 }
 
-// resize finds the fewest nodes on which a policy reaches a mean completion time, given its time on the site as it is.
-func resize(site Site, speeds truth, traces []Trace, p policy, now, goal float64, mostGrowth int) (enough, error) {
+// resize finds the fewest nodes on which a policy reaches a mean completion time, given its time on the
+// site as it is. It tries at most growth times the site's nodes.
+func resize(site Site, speeds truth, traces []Trace, p policy, now, goal float64, growth int) (enough, error) {
 	completion := func(nodes int) (float64, error) {
 		resized := site
 		resized.Nodes = nodes
@@ -60,7 +61,7 @@ func resize(site Site, speeds truth, traces []Trace, p policy, now, goal float64
 		}
 		return sum / float64(len(traces)), err
 	}
-	return fewestNodes(completion, goal, site.Nodes, now, site.nodesFor(widest(traces[0].Jobs)), mostGrowth*site.Nodes)
+	return fewestNodes(completion, goal, site.Nodes, now, site.nodesFor(widest(traces[0].Jobs)), growth*site.Nodes)
 }
 
 func (s Site) nodesFor(gpus int) int { return (gpus + s.GPUsPerNode - 1) / s.GPUsPerNode }

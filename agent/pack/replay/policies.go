@@ -7,7 +7,7 @@ type asking string
 
 const (
 	asksWhole   asking = "whole GPUs"
-	asksAsGiven asking = "what they did"
+	asksAsGiven asking = "what they ask now"
 	asksExactly asking = "their exact peak"
 	asksAuto    asking = "--gpu-share=auto"
 )

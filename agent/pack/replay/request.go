@@ -43,7 +43,7 @@ func (s *scheduler) ask(r *running) {
 	shards := s.ownersCount(r.Job)
 	r.by, r.wanted = "", float64(r.GPUs*shards)/float64(s.site.Shards)
 	if s.cotenant && r.GPUs == 1 {
-		r.known = s.book.Lookup(r.Identity)
+		r.known = s.profileOf(r)
 		if size, by := s.sizeFromHistory(r); by != "" {
 			shards, r.by, r.wanted = size.Shards(s.memory(), s.site.Shards), by, r.known.Size(s.model, 0).Share
 		}
@@ -110,7 +110,7 @@ func (s *scheduler) offerSlice(r *running) {
 
 // learnFromSiblings sizes a pending task of an array again, as the co-scheduler does once others have ended.
 func (s *scheduler) learnFromSiblings(r *running) {
-	if s.cotenant && s.migGPUs == 0 && r.Identity.Array != "" && r.restarts == 0 && r.known.Doubt() != "" {
+	if s.learns && s.migGPUs == 0 && r.Identity.Array != "" && r.restarts == 0 && r.known.Doubt() != "" {
 		s.count(r, -1)
 		s.ask(r)
 		s.count(r, 1)

@@ -19,6 +19,8 @@ type scheduler struct {
 	nodes   []place.Node
 	cluster *place.Cluster
 	book    profile.Book
+	learns  bool              // it keeps the book
+	known   []profile.Profile // by job
 	shapes  place.Demand
 
 	submitted  int
@@ -29,7 +31,7 @@ type scheduler struct {
 	nextCensus float64
 }
 
-func newScheduler(site Site, policy policy, nodes []place.Node, history []Job) *scheduler {
+func newScheduler(site Site, policy policy, nodes []place.Node, trace Trace) *scheduler {
 	s := &scheduler{policy: policy, site: site, model: speed.Fitted(), nodes: nodes, shapes: place.Demand{}, idle: site.GPUs()}
 	if policy.spread {
 		s.rule = place.LeastLoaded
@@ -38,19 +40,30 @@ func newScheduler(site Site, policy policy, nodes []place.Node, history []Job) *
 	s.census.GPUs = float64(site.GPUs())
 	s.census.PlainGPUs = s.census.GPUs - float64(policy.migGPUs)
 	s.book.PowerLimits = map[string]float64{"": site.PowerLimit}
-	for i := 0; i < len(history) && policy.cotenant && !policy.cold; i++ {
-		past := running{Job: &history[i], id: -1 - i, start: -history[i].Seconds, done: history[i].Seconds}
+	if s.known = trace.known; s.known != nil || !policy.cotenant {
+		return s
+	}
+	s.learns, s.known = true, make([]profile.Profile, len(trace.Jobs))
+	for i := 0; i < len(trace.History) && !policy.cold; i++ {
+		past := running{Job: &trace.History[i], id: -1 - i, start: -trace.History[i].Seconds, done: trace.History[i].Seconds}
 		past.request.Shards = site.Shards
 		s.record(&past, 0)
 	}
 	return s
 }
 
+func (s *scheduler) profileOf(r *running) profile.Profile {
+	if s.learns {
+		s.known[r.id] = s.book.Lookup(r.Identity)
+	}
+	return s.known[r.id]
+}
+
 // takeCensuses takes the censuses that are due, as often as the co-scheduler does by default. It must
 // be called before jobs come or go.
 func (s *scheduler) takeCensuses(now float64) {
 	const interval = 30
-	const longestRest = 24 * 3600 // A day of censuses teaches the forecast all that a longer quiet spell would.
+	const longestRest = 2 * 3600 // These censuses teach the forecast all that a longer quiet spell would.
 	s.nextCensus = max(s.nextCensus, now-longestRest)
 	for s.cotenant && s.nextCensus <= now {
 		s.outlook = s.forecast.Add(s.census)
@@ -67,8 +80,8 @@ func (s *scheduler) count(job *running, sign float64) {
 }
 
 func (s *scheduler) submit(job *Job) *running {
-	s.submitted++
 	r := &running{Job: job, id: s.submitted, queued: job.Submit}
+	s.submitted++
 	s.ask(r)
 	s.count(r, 1)
 	s.shapes[r.request.Shape]++
@@ -188,7 +201,7 @@ func (s *scheduler) release(node, gpu, job int, cores place.Cores) {
 
 func (s *scheduler) ended(job *running, now float64) {
 	s.count(job, -1)
-	if s.cotenant {
+	if s.learns {
 		s.record(job, now)
 	}
 }

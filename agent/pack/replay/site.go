@@ -15,6 +15,9 @@ const MaxJobs = 200_000
 // asSoon is how much longer jobs may take on fewer GPUs, and still count as completing as soon.
 const asSoon = 1.02
 
+// mostGrowth is how many times larger a cluster may be made, in the search for the GPUs needed.
+const mostGrowth = 2
+
 // Pool is the jobs that compete for the same GPUs: those of one partition and type.
 type Pool struct {
 	Name     string
@@ -72,7 +75,7 @@ func WhatIfPools(pools ...Pool) (Report, error) {
 	report.Assumptions = []string{
 		fmt.Sprintf("%d of %d jobs can share: they have one GPU, and their busy share and memory are known or assumed. The others keep what they asked for, on any nodes.",
 			canShare, report.Jobs),
-		fmt.Sprintf("The GPUs needed are the fewest whole nodes on which the mean completion time is at most %.0f%% above that of the first row.", 100*(asSoon-1)),
+		fmt.Sprintf("The GPUs needed are the fewest whole nodes on which the mean completion time is at most %.0f%% above that of the first row. A dash says that twice the GPUs would not do.", 100*(asSoon-1)),
 		"Each recorded run time is taken as the job's time alone. cotenant starts with no history, and learns as jobs end.",
 		slurmAssumption, turnsAssumption, restartAssumption,
 	}
@@ -87,8 +90,7 @@ func (p Pool) replay(policies []policy) (PoolReport, [][]outcome, error) {
 			report.CanShare++
 		}
 	}
-	traces := []Trace{{Jobs: jobs}}
-	outcomes, err := playAll(p.Site, nil, traces, policies)
+	outcomes, err := playAll(p.Site, nil, []Trace{{Jobs: jobs}}, policies)
 	if err != nil {
 		return report, nil, err
 	}
@@ -101,8 +103,8 @@ func (p Pool) replay(policies []policy) (PoolReport, [][]outcome, error) {
 	group.SetLimit(atOnce())
 	for i, policy := range policies {
 		group.Go(func() error {
-			const mostGrowth = 8
-			found, err := resize(p.Site, nil, traces, policy, report.Results[i].Completion, goal, mostGrowth)
+			// What was learnt of the jobs hardly depends on the cluster's size.
+			found, err := resize(p.Site, nil, []Trace{{Jobs: jobs, known: outcomes[i][0].known}}, policy, report.Results[i].Completion, goal, mostGrowth)
 			if found.nodes > 0 {
 				report.Results[i].GPUsNeeded = new(found.nodes * p.Site.GPUsPerNode)
 			}

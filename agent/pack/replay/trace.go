@@ -52,6 +52,8 @@ type Trace struct {
 	History []Job // each ran once on a whole GPU
 
 	backlog []Job // from which guests are taken
+	// known, unless it is nil, has what the policy knows of each job, and saves learning that again.
+	known []profile.Profile
 }
 
 // The mean lengths of spells, in seconds, are assumed.

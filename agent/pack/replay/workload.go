@@ -83,7 +83,7 @@ func (w Workload) Draw() (*Trial, error) {
 		t.speeds = measuredSpeeds(w.MISO)
 	}
 	for seed := range uint64(w.Seeds) {
-		t.traces = append(t.traces, w.trace(rand.New(rand.NewPCG(w.FirstSeed+seed, 0))))
+		t.traces = append(t.traces, t.site.lookedUp(w.trace(rand.New(rand.NewPCG(w.FirstSeed+seed, 0)))))
 	}
 	jobs := t.traces[0].Jobs
 	var alone, held, end float64
@@ -98,6 +98,16 @@ func (w Workload) Draw() (*Trial, error) {
 	found, err := resize(t.site, nil, t.traces[:1], wholeGPUs, mean(first.completions), congestion*alone, len(jobs))
 	t.site.Nodes = found.nodes
 	return t, err
+}
+
+// lookedUp learns a trace's history once for all policies. No job may come twice in it.
+func (s Site) lookedUp(trace Trace) Trace {
+	learner := newScheduler(s, policy{cotenant: true}, nil, trace)
+	for i := range trace.Jobs {
+		trace.known = append(trace.known, learner.book.Lookup(trace.Jobs[i].Identity))
+	}
+	trace.History = nil
+	return trace
 }
 
 func (w Workload) trace(random *rand.Rand) (trace Trace) {
@@ -214,7 +224,7 @@ func (t *Trial) GPUsFor(row Result, completion float64) (*float64, error) {
 		return nil, err
 	}
 	p.spread = row.IsSpread
-	found, err := resize(t.site, t.speeds, t.traces, p, row.Completion, completion, 2)
+	found, err := resize(t.site, t.speeds, t.traces, p, row.Completion, completion, mostGrowth)
 	if found.nodes == 0 {
 		return nil, err
 	}
