@@ -45,10 +45,15 @@ test:
 	@.ci/deps --test
 	@.ci/fetch-nvidia
 	@$(MAKE) --no-print-directory -s -j2
-	$(GO) test -vet=off -count=1 -timeout 20m $$($(GO) list ./... | grep -Ev '/sandbox/e2e|/agent/(node|internal/watch)$$')
+	$(GO) test -vet=off -count=1 -timeout $(TEST_TIMEOUT) $$($(GO) list ./... | grep -Ev '/sandbox/e2e|/agent/(node|internal/watch)$$')
 	CGO_CFLAGS="$(CGO_CFLAGS) -O0" $(GO) test -vet=off -count=1 -race ./agent/node ./agent/internal/watch
-	$(GO) test -vet=off -count=1 -timeout 20m -parallel $(CLUSTERS_AT_ONCE) ./sandbox/e2e
+	$(GO) test -vet=off -count=1 -timeout $(TEST_TIMEOUT) -parallel $(CLUSTERS_AT_ONCE) ./sandbox/e2e
 
+.PHONY: test-thorough
+test-thorough:
+	@COTENANT_THOROUGH=1 $(MAKE) --no-print-directory test TEST_TIMEOUT=1h
+
+TEST_TIMEOUT ?= 20m
 # Clusters mostly wait for Slurm's scheduler, so more of them than cores is quicker.
 CLUSTERS_AT_ONCE ?= 5
 GOLANGCI_LINT ?= $(COTENANT_CACHE)/bin/golangci-lint

@@ -45,6 +45,7 @@ func TestGrowth(t *testing.T) {
 // Both jobs would fill their share after 80 s, or later on a loaded machine. With 40 s of warm-up,
 // even the steepest trend that the forecast allows stays inside the share for the first minute.
 func TestGrowthHeedsTheTimeLimitAfterARestart(t *testing.T) {
+	onlyIfThorough(t)
 	r := start(t, set("memory.growth_warm_up=40s"))
 	const creep = `gpuload touch=up$SLURM_JOB_ID $(seq 300 | sed 's/.*/alloc=30M idle=250ms/') wait=never >/dev/null`
 	endsInTime, overflows := r.submit("--gres=shard:1 --time=1", creep), r.submit("--gres=shard:1 --time=10", creep)

@@ -138,16 +138,17 @@ func TestGoIsLoadedOnlyToWaitForTheAgent(t *testing.T) {
 func TestManyStepsAndLittleAddressSpace(t *testing.T) {
 	r := start(t)
 	r.want(r.sh("sbatch --help"), "--gpu-share=", "--gpu-mode=", "--gpu-limit=", "--gpu-grow")
-	job := r.sh(`ulimit -v 500000; sbatch --parsable -o %%j.out -n2 --gres=shard:2 --wrap='%s'`,
-		`for i in $(seq 200); do srun sh -c "echo \${COTENANT_METER:+limited}" || exit; done`)
+	steps := size(40, 200)
+	job := r.sh(`ulimit -v 500000; sbatch --parsable -o %%j.out -n2 --gres=shard:2 --wrap='for i in $(seq %d); do %s || exit; done'`,
+		steps, `srun sh -c "echo \${COTENANT_METER:+limited}"`)
 	// On a loaded machine all the steps together can outlast one wait's patience.
-	for lines := 100; lines < 400; lines += 100 {
+	for lines := 100; lines < 2*steps; lines += 100 {
 		r.await("fifty more steps", func() bool {
 			return strings.Count(r.read(job+".out"), "\n") >= lines || r.field(job, "State") == "FAILED"
 		})
 	}
-	if limited := strings.Count(r.finish(job, "COMPLETED"), "limited"); limited != 400 {
-		t.Errorf("%d of 400 tasks ran under limits", limited)
+	if limited := strings.Count(r.finish(job, "COMPLETED"), "limited"); limited != 2*steps {
+		t.Errorf("%d of %d tasks ran under limits", limited, 2*steps)
 	}
 }
 

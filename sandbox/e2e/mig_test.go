@@ -183,7 +183,7 @@ func (r *rig) churn(count int, disturb func()) {
 }
 
 func TestChurn(t *testing.T) {
-	start(t, set("mode=mig"), slurmConf("MinJobAge=3600")).churn(200, func() {})
+	start(t, set("mode=mig"), slurmConf("MinJobAge=3600")).churn(size(40, 200), func() {})
 }
 
 func TestChurnWithCrashes(t *testing.T) {
@@ -192,7 +192,7 @@ func TestChurnWithCrashes(t *testing.T) {
 	// A job makes four calls, so these strides come to rest before and after each of them.
 	arm := func() { must(t, r.machine().KillAtMIGCall(17+kills%4, emu.Moment(kills/4%2 == 0))) }
 	arm()
-	r.churn(200, func() {
+	r.churn(size(80, 200), func() {
 		if r.PID(cluster.AgentName(node)) != 0 {
 			return
 		}
@@ -205,7 +205,7 @@ func TestChurnWithCrashes(t *testing.T) {
 			arm()
 		}
 	})
-	if kills < 16 {
+	if kills < size(8, 16) {
 		t.Errorf("the agent was killed only %d times", kills)
 	}
 }

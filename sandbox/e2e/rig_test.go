@@ -22,6 +22,22 @@ import (
 // patience bounds every wait. Nothing should come near it, even on a loaded machine.
 const patience = 3 * time.Minute
 
+// thorough is set by make test-thorough, which has the time for every test at its full size.
+var thorough = os.Getenv("COTENANT_THOROUGH") != ""
+
+func onlyIfThorough(t *testing.T) {
+	if !thorough {
+		t.Skip("this is slow: run make test-thorough")
+	}
+}
+
+func size(quick, full int) int {
+	if thorough {
+		return full
+	}
+	return quick
+}
+
 // Two accounts that every Debian system has.
 const (
 	alice = 13 // proxy: Slurm 26.05 knows no user called nobody
