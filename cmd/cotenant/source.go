@@ -84,6 +84,7 @@ type filterFlags struct {
 	users, accounts, partitions []string
 	jobs, since, until          string
 	defaultSince                string
+	steps                       bool
 }
 
 func (f *filterFlags) add(cmd *cobra.Command, defaultSince string) {
@@ -96,10 +97,11 @@ func (f *filterFlags) add(cmd *cobra.Command, defaultSince string) {
 	flags.StringVarP(&f.jobs, "jobs", "j", "", "only these `IDS`: 41 (a raw id), 41_3, 41+1, 41_[1-3], or 41_* for a whole array")
 	flags.StringVarP(&f.since, "starttime", "S", "", "jobs that ran after this `TIME` (default "+defaultSince+"; any time with -j or --from)")
 	flags.StringVarP(&f.until, "endtime", "E", "", "jobs that ran before this `TIME`")
+	flags.BoolVar(&f.steps, "steps", false, "ask sacct for steps too, which hold Slurm's own figures of GPU use; it takes longer")
 }
 
 func (f *filterFlags) parse(cmd *cobra.Command, source *fleet.Source) (fleet.Filter, error) {
-	filter := fleet.Filter{Users: f.users, Accounts: f.accounts, Partitions: f.partitions}
+	filter := fleet.Filter{Users: f.users, Accounts: f.accounts, Partitions: f.partitions, Steps: f.steps}
 	var err error
 	if cmd.Flags().Changed("jobs") {
 		if filter.IDs, err = fleet.ParseIDs(f.jobs); err != nil {

@@ -1,6 +1,7 @@
 package totals
 
 import (
+	"cmp"
 	"hash/maphash"
 	"time"
 
@@ -10,23 +11,29 @@ import (
 
 // Builder takes jobs in any order. It keeps a few bytes of each.
 type Builder struct {
-	since, until time.Time
-	keep         int
+	// These may be set before the first job is added.
+	Prices       ByType // of a GPU-hour
+	GPUMemory    ByType // in bytes, where no record says
+	ShardsPerGPU int    // in which the shares that jobs could have had are counted
 
-	summary                                         Summary
-	users, accounts, partitions, modes, types, gpus groups
-	seed                                            maphash.Seed
-	counted                                         map[uint64]struct{}
-	sharing                                         sharing
-	timeline                                        timeline
+	since, until time.Time
+
+	summary                                              Summary
+	users, accounts, partitions, qos, modes, types, gpus groups
+	seed                                                 maphash.Seed
+	counted                                              map[uint64]struct{}
+	sharing                                              sharing
+	timeline                                             timeline
+	waits                                                waits
+	waste                                                waste
 }
 
 // NewBuilder counts only the time between since and until, either of which may be zero, and keeps
 // this many of the most wasteful jobs.
 func NewBuilder(since, until time.Time, wasters int) *Builder {
 	return &Builder{
-		since: since, until: until, keep: wasters, summary: Summary{Total: &Totals{Name: "total"}, Wasters: []Waster{}},
-		users: groups{}, accounts: groups{}, partitions: groups{}, modes: groups{}, types: groups{}, gpus: groups{},
+		since: since, until: until, waste: waste{keep: wasters}, summary: Summary{Total: &Totals{Name: "total"}},
+		users: groups{}, accounts: groups{}, partitions: groups{}, qos: groups{}, modes: groups{}, types: groups{}, gpus: groups{},
 		seed: maphash.MakeSeed(), counted: map[uint64]struct{}{},
 	}
 }
@@ -63,12 +70,15 @@ func (b *Builder) periodOf(job fleet.Job) period {
 
 // amounts are what a job adds on one GPU, or on all those of which there is no record.
 type amounts struct {
-	held, measured, used float64
-	sized, isMeasured    bool
-	energy               *float64
+	held, measured, used        float64
+	sized, isMeasured, unjudged bool
+	energy, freeable            *float64
+	harm                        *Harm
+	guests                      *Guests
+	idle                        *Idle
 }
 
-func (t *Totals) take(a amounts) {
+func (t *Totals) take(a *amounts, price *float64) {
 	if a.sized {
 		add(&t.Held, a.held)
 	}
@@ -79,65 +89,98 @@ func (t *Totals) take(a amounts) {
 	if a.energy != nil {
 		add(&t.Energy, *a.energy)
 	}
+	if a.freeable != nil {
+		add(&t.Freeable, *a.freeable)
+	}
+	t.unjudged = t.unjudged || a.unjudged
+	if a.harm != nil {
+		made(&t.Harm).add(a.harm)
+	}
+	if a.guests != nil {
+		made(&t.Guests).add(a.guests)
+	}
+	if a.idle != nil {
+		made(&t.Idle).add(a.idle)
+	}
+	if price != nil && a.sized {
+		made(&t.Cost).add(a, *price)
+	}
 }
 
-func (t *Totals) count(wait *float64, first bool) {
-	if first {
-		t.Jobs++
-	}
+func (t *Totals) count(kind requestKind, wait *float64, first bool) {
+	t.Jobs += oneIf(first)
 	if wait != nil {
-		t.waitSum, t.waits = t.waitSum+*wait, t.waits+1
+		t.waits[kind].sum += *wait
+		t.waits[kind].count++
 	}
 }
 
-// owners are the groups that a job is in, whichever GPU it runs on.
-type owners [6]*Totals
+// owners are the groups that a job is in, whichever GPU it runs on. Its type of GPU is the last.
+type owners [7]*Totals
 
-// Add takes in one run of a job.
-func (b *Builder) Add(job fleet.Job) {
+func (o *owners) price() *float64 { return o[len(o)-1].price }
+
+func (b *Builder) ownersOf(job *fleet.Job) owners {
 	mode := job.Mode()
 	if mode == "" && job.GRES == "gpu" {
 		mode = fleet.Text(share.Whole)
+	} else if mode == "" && job.GRES == share.GuestGRES {
+		mode = fleet.Text(share.Guest)
 	}
-	groups := owners{b.summary.Total, b.users.of(job.User), b.accounts.of(job.Account), b.partitions.of(job.Partition),
-		b.modes.of(mode), b.types.of(job.GPUType)}
+	gpuType := b.types.of(job.GPUType)
+	if gpuType.Jobs == 0 {
+		gpuType.price = b.Prices.For(job.GPUType)
+	}
+	return owners{
+		b.summary.Total, b.users.of(job.User), b.accounts.of(job.Account), b.partitions.of(job.Partition),
+		b.qos.of(job.QOS), b.modes.of(mode), gpuType,
+	}
+}
+
+// Add takes in one run of a job.
+func (b *Builder) Add(job fleet.Job) {
+	groups, p := b.ownersOf(&job), b.periodOf(job)
+	kind, wait := kindOf(&job), job.Waited()
 	identity := maphash.Comparable(b.seed, job.Identity())
 	_, requeued := b.counted[identity]
 	b.counted[identity] = struct{}{}
-	p, wait := b.periodOf(job), job.Waited()
 	for _, totals := range groups {
-		totals.count(wait, !requeued || totals.Jobs == 0)
-		if p.hours < 0 || job.GPUs == nil && len(job.Runs) == 0 {
-			totals.UnsizedJobs++
-		}
+		totals.count(kind, wait, !requeued || totals.Jobs == 0)
+		totals.UnsizedJobs += oneIf(p.hours < 0 || job.GPUs == nil && len(job.Runs) == 0)
 	}
+	b.waits.add(kind, wait)
 	if b.summary.Cluster == "" {
 		b.summary.Cluster = job.Cluster
 	} else if job.Cluster != b.summary.Cluster && job.Cluster != "" {
 		b.summary.Cluster = "several"
 	}
-	if len(job.MissingNodes) > 0 {
-		b.summary.IncompleteJobs++
-	}
+	b.summary.IncompleteJobs += oneIf(len(job.MissingNodes) > 0)
+	b.summary.Policies.add(&job, p)
 
+	// What belongs to the job as a whole goes to the first of its GPUs.
+	evidence := b.evidenceOf(&job)
+	harm, freeable := harmTo(&job, p), b.summary.Prospect.add(&job, evidence, p, cmp.Or(b.ShardsPerGPU, usualShards))
 	var whole amounts
-	var recorded float64
 	charge := func(gpu *Totals, a amounts) {
-		gpu.count(wait, true)
-		gpu.take(a)
+		a.unjudged = freeable == nil && kind == oneGPU && job.HoldsOneGPU()
+		a.harm, a.freeable, harm, freeable = harm, freeable, nil, nil
+		gpu.count(kind, wait, true)
+		gpu.take(&a, groups.price())
 		for _, totals := range groups {
-			totals.take(a)
+			totals.take(&a, groups.price())
 		}
 		whole.held, whole.measured, whole.used = whole.held+a.held, whole.measured+a.measured, whole.used+a.used
 	}
+	var recorded float64
 	for i := range job.Runs {
 		run := &job.Runs[i]
-		for _, allocation := range run.Allocations {
-			gpu := b.gpu(run.Node, allocation.GPUUUID)
-			charge(gpu, measure(run, allocation.Share, p))
+		for g, allocation := range run.Allocations {
+			gpu, a := b.gpu(run.Node, allocation.GPUUUID), measure(run, allocation.Share, p)
+			a.idle = idleOf(run, allocation.Share, p, g == 0)
+			charge(gpu, a)
 			recorded += allocation.Share
-			if allocation.GRES != "gpu" {
-				b.sharing.add(gpu, groups, run, p)
+			if kind == aShare {
+				b.sharing.add(gpu, groups, run, p, wasRestarted(&job))
 			}
 		}
 	}
@@ -147,12 +190,25 @@ func (b *Builder) Add(job fleet.Job) {
 			a.measured, a.used, a.isMeasured = a.held, a.held**job.SacctBusy, true
 		}
 		charge(b.gpus.of(""), a)
-		if job.GRES != "gpu" {
+		if kind == aShare {
 			b.sharing.addUnplaced(b.gpus.of(""), groups)
 		}
 	}
 	b.timeline.add(p, whole)
-	b.rank(job, whole)
+	if whole.measured > 0 {
+		b.summary.HoursByUse[int(min(whole.used/whole.measured*10, 9))] += whole.measured
+	}
+	b.waste.add(&job, evidence, whole)
+}
+
+// evidenceOf gives the runs by which a job is judged: cotenant's records, or else the site's own figures.
+func (b *Builder) evidenceOf(job *fleet.Job) []share.Run {
+	if len(job.Runs) == 0 {
+		if run := job.StandIn(value(b.GPUMemory.For(job.GPUType))); run != nil {
+			return []share.Run{*run}
+		}
+	}
+	return job.Runs
 }
 
 func (b *Builder) gpu(node, uuid string) *Totals {
@@ -167,7 +223,9 @@ func (b *Builder) gpu(node, uuid string) *Totals {
 // measure gives a run's amounts on one of its GPUs. Its use is a mean over them, and its energy a sum.
 func measure(run *share.Run, held float64, p period) amounts {
 	a := amounts{held: held * max(p.hours, 0), sized: p.hours >= 0}
-	if used := run.Usage.GPUUsed; used != nil && p.hours > 0 {
+	if visit := run.Usage.Visit; visit != nil { // A guest holds nothing, so its work is no part of what is used of that.
+		a.guests = guestsOf(visit, p)
+	} else if used := run.Usage.GPUUsed; held > 0 && used != nil && p.hours > 0 {
 		hours := min(used.Seconds/hour*p.part, p.hours)
 		a.measured, a.used, a.isMeasured = held*hours, used.Mean*hours, true
 	}
@@ -183,9 +241,21 @@ func (b *Builder) Summary() Summary {
 	s.Sharing = b.sharing.settle()
 	s.Total.finish()
 	s.ByUser, s.ByAccount, s.ByPartition = b.users.ranked(), b.accounts.ranked(), b.partitions.ranked()
-	s.ByMode, s.ByGPUType, s.ByGPU = b.modes.ranked(), b.types.ranked(), b.gpus.ranked()
+	s.ByQOS, s.ByMode, s.ByGPUType, s.ByGPU = b.qos.ranked(), b.modes.ranked(), b.types.ranked(), b.gpus.ranked()
+	s.Waits, s.Wasters = b.waits.summary(), b.waste.ranked()
+	s.UnpricedTypes, s.UnusedPrices = b.Prices.mismatches(s.ByGPUType)
 	if s.Timeline = b.timeline.intervals(); len(s.Timeline) > 0 {
 		s.Since, s.Until = new(time.Unix(b.timeline.from, 0)), new(time.Unix(b.timeline.to, 0))
 	}
+	if start, end := orElse(b.since, s.Since), orElse(b.until, s.Until); !start.IsZero() && end.After(start) {
+		s.Period = &Period{start, end}
+	}
 	return s
+}
+
+func orElse(asked time.Time, found *time.Time) time.Time {
+	if asked.IsZero() && found != nil {
+		return *found
+	}
+	return asked
 }

@@ -28,6 +28,7 @@ type tick struct {
 type plot struct {
 	Held, Measured, Used string
 	Levels, Times        []tick
+	Installed            *tick
 }
 
 type useBar struct {
@@ -37,35 +38,43 @@ type useBar struct {
 
 type page struct {
 	Summary
-	Period   string
-	Sections []Section
+	When     string
+	Headline []figure
+	Findings []table
+	Waste    table
+	Sections []groupSection
 	Plot     *plot
 	UseBars  []useBar
 }
 
-func unknownOr(format func(float64) string) func(*float64) string {
-	return func(amount *float64) string {
-		if amount == nil {
-			return "unknown"
-		}
-		return format(*amount)
-	}
+type groupSection struct {
+	Section
+	Table table
 }
 
 // WriteHTML writes one page that needs no other file, no script and no network.
 func (s Summary) WriteHTML(out io.Writer, top int) error {
 	layout, err := template.New("page").Funcs(template.FuncMap{
-		"number": unknownOr(text.Number), "percent": unknownOr(text.Percent), "energy": unknownOr(energy), "span": unknownOr(text.Span),
-		"count":   text.Count,
-		"whole":   func(count int) string { return text.Number(float64(count)) },
+		"number": unknownOr(text.Number), "percent": unknownOr(text.Percent), "count": text.Count, "widthOf": widthOf,
 		"known":   func(amount float64) *float64 { return &amount },
+		"value":   value,
 		"word":    func(word fleet.Text) string { return text.Cut(text.Word(word), 32) },
-		"widthOf": widthOf,
+		"heading": func(heading string) string { return strings.TrimLeft(heading, "> ") },
+		"side": func(heading string) string {
+			if strings.HasPrefix(heading, ">") {
+				return "right"
+			}
+			return "left"
+		},
 	}).Parse(pageSource)
 	if err != nil {
 		return fmt.Errorf("the page's template: %w", err)
 	}
-	return layout.Execute(out, page{Summary: s, Period: s.period(), Sections: s.sections(top), Plot: s.plot(), UseBars: s.useBars()})
+	p := page{Summary: s, When: s.period(), Headline: s.headline(), Findings: s.findings(), Waste: s.wasteTable(), Plot: s.plot(), UseBars: s.useBars()}
+	for _, section := range s.sections(top) {
+		p.Sections = append(p.Sections, groupSection{section, s.groupTable(section)})
+	}
+	return layout.Execute(out, p)
 }
 
 // widthOf is a bar's length, as a percentage of the longest.
@@ -83,6 +92,9 @@ func (s Summary) plot() *plot {
 	}
 	if highest <= 0 {
 		return nil
+	}
+	if s.InstalledGPUs != nil {
+		highest = max(highest, float64(*s.InstalledGPUs))
 	}
 	step := roundUp(highest / 5)
 	top := math.Ceil(highest/step) * step
@@ -105,6 +117,9 @@ func (s Summary) plot() *plot {
 	}
 	for level := 0.0; level < top+step/2; level += step {
 		p.Levels = append(p.Levels, tick{At: y(level), Label: text.Number(level)})
+	}
+	if gpus := s.InstalledGPUs; gpus != nil {
+		p.Installed = &tick{At: y(float64(*gpus)), Label: text.Count(*gpus, "GPU") + " installed"}
 	}
 	moments, layout := roundTimes(s.Since.Local(), s.Until.Local())
 	for _, moment := range moments {

@@ -6,13 +6,15 @@ import (
 	"cotenant/agent/share"
 )
 
-// Sharing is how the saving comes about, for share jobs whose GPU is known: Hours - Slowdown - Occupied.
+// Sharing is how the saving comes about, for share jobs whose GPU is known: Hours - Slowdown - Repeated - Occupied.
 type Sharing struct {
 	Runs int `json:"runs"`
 	// Hours is the sum of their lengths: what they would have held with a GPU each, at the same speed.
 	Hours float64 `json:"job_hours"`
 	// Slowdown is the part of Hours that they spent waiting for their turn, or under a cap.
 	Slowdown float64 `json:"estimated_slowdown_hours"`
+	// Repeated is the rest of those runs that were started again, since their share was too small.
+	Repeated float64 `json:"repeated_hours"`
 	// Occupied is how long their GPUs had at least one of them.
 	Occupied float64 `json:"gpu_hours_occupied"`
 	// UnplacedRuns are left out, since their GPU or their times are unknown.
@@ -41,7 +43,7 @@ func (s *sharing) addUnplaced(gpu *Totals, groups owners) {
 }
 
 // add credits a job with the hours that it would have held a whole GPU for. settle charges it for the GPU that it did.
-func (s *sharing) add(gpu *Totals, groups owners, run *share.Run, p period) {
+func (s *sharing) add(gpu *Totals, groups owners, run *share.Run, p period, restarted bool) {
 	if gpu.UUID == "" || p.start == 0 {
 		s.addUnplaced(gpu, groups)
 		return
@@ -59,7 +61,9 @@ func (s *sharing) add(gpu *Totals, groups owners, run *share.Run, p period) {
 	hours := float64(p.end-p.start) / hour
 	slowdown := hours * slowed(run)
 	s.Runs, s.Hours, s.Slowdown = s.Runs+1, s.Hours+hours, s.Slowdown+slowdown
-	credit(gpu, groups, hours-slowdown)
+	repeated := (hours - slowdown) * float64(oneIf(restarted))
+	s.Repeated += repeated
+	credit(gpu, groups, hours-slowdown-repeated)
 }
 
 // slowed is the fraction of a run that a GPU of its own would have spared it. It takes the worst
@@ -78,9 +82,16 @@ func slowed(run *share.Run) float64 {
 }
 
 func credit(gpu *Totals, groups owners, hours float64) {
-	add(&gpu.Saved, hours)
-	for _, totals := range groups {
+	price := groups.price()
+	to := func(totals *Totals) {
 		add(&totals.Saved, hours)
+		if price != nil {
+			add(&made(&totals.Cost).Saved, hours**price)
+		}
+	}
+	to(gpu)
+	for _, totals := range groups {
+		to(totals)
 	}
 }
 
@@ -120,7 +131,7 @@ func (s *sharing) settle() Sharing {
 }
 
 // Alone is the hours that the jobs would have taken with a GPU each.
-func (s Sharing) Alone() float64 { return s.Hours - s.Slowdown }
+func (s Sharing) Alone() float64 { return s.Hours - s.Slowdown - s.Repeated }
 
 // Longest is the scale on which Alone and Occupied are drawn.
 func (s Sharing) Longest() float64 { return max(s.Alone(), s.Occupied) }

@@ -32,31 +32,58 @@ type Totals struct {
 	Energy   *float64 `json:"estimated_energy_kwh"`
 	MeanWait *float64 `json:"mean_wait_seconds"`
 
-	waitSum, waits float64
-	unplaced       bool // it has a share job whose GPU is unknown
+	// Installed is known for the total, for partitions and for types of GPU.
+	Installed *float64 `json:"gpu_hours_installed"`
+	// Freeable is what jobs with one whole GPU would not have held, had each had the share that it needed.
+	Freeable      *float64 `json:"estimated_gpu_hours_freeable"`
+	MeanWaitShare *float64 `json:"mean_wait_for_a_share_seconds"`
+	MeanWaitOne   *float64 `json:"mean_wait_for_one_gpu_seconds"`
+	Cost          *Cost    `json:"cost"`   // nil with no price
+	Harm          *Harm    `json:"harm"`   // nil if cotenant has a record of none of its runs
+	Idle          *Idle    `json:"idle"`   // likewise
+	Guests        *Guests  `json:"guests"` // likewise, of no guest
+
+	waits    [kindCount]mean
+	unplaced bool     // it has a share job whose GPU is unknown
+	unjudged bool     // it has a job with one GPU of which too little is known
+	price    *float64 // of an hour, for a type of GPU
 }
 
 // ShareUsed is the hours used over those held and measured.
 func (t *Totals) ShareUsed() *float64 {
-	if t.Used == nil || t.Measured <= 0 {
+	return over(t.Used, &t.Measured)
+}
+
+// OfInstalled is the hours held over those installed.
+func (t *Totals) OfInstalled() *float64 { return over(t.Held, t.Installed) }
+
+func over(part, whole *float64) *float64 {
+	if part == nil || value(whole) <= 0 {
 		return nil
 	}
-	return new(*t.Used / t.Measured)
+	return new(*part / *whole)
 }
 
 // Coverage is the part of the hours held that was measured.
 func (t *Totals) Coverage() *float64 {
-	if value(t.Held) <= 0 {
-		return nil
-	}
-	return new(t.Measured / *t.Held)
+	return over(&t.Measured, t.Held)
 }
 
-func add(sum **float64, amount float64) {
-	if *sum == nil {
-		*sum = new(float64)
+// made returns what a field points to, and makes it first if the field is nil.
+func made[T any](field **T) *T {
+	if *field == nil {
+		*field = new(T)
 	}
-	**sum += amount
+	return *field
+}
+
+func add(sum **float64, amount float64) { *made(sum) += amount }
+
+func oneIf(condition bool) int {
+	if condition {
+		return 1
+	}
+	return 0
 }
 
 func value(known *float64) float64 {
@@ -70,16 +97,24 @@ func value(known *float64) float64 {
 type Summary struct {
 	Since *time.Time `json:"since"` // the first moment at which a job held a GPU
 	Until *time.Time `json:"until"`
+	// Period is what was asked for, or Since and Until where that was left open.
+	Period        *Period `json:"period"`
+	InstalledGPUs *int    `json:"gpus_installed"`
+	Before        *Before `json:"period_before"`
 
 	Total       *Totals   `json:"total"`
 	ByUser      []*Totals `json:"by_user"`
 	ByAccount   []*Totals `json:"by_account"`
 	ByPartition []*Totals `json:"by_partition"`
+	ByQOS       []*Totals `json:"by_qos"`
 	ByMode      []*Totals `json:"by_mode"`
 	ByGPUType   []*Totals `json:"by_gpu_type"`
 	ByGPU       []*Totals `json:"by_gpu"`
 
 	Sharing  Sharing    `json:"sharing"`
+	Waits    []Waits    `json:"waits"`
+	Prospect Prospect   `json:"could_share"`
+	Policies Policies   `json:"policies"`
 	Wasters  []Waster   `json:"most_wasteful_jobs"`
 	Timeline []Interval `json:"timeline"`
 	// HoursByUse divides the measured GPU-hours by how much of its share the job used: 0-10%, and so on.
@@ -89,6 +124,13 @@ type Summary struct {
 	IncompleteJobs int        `json:"incomplete_jobs"` // that lack a node's record
 	UnreadableRows int        `json:"unreadable_rows"`
 	ThisHostOnly   bool       `json:"this_host_only"`
+	// OwnJobsOnly says that the caller asked for all users' jobs, and was shown none but their own.
+	OwnJobsOnly bool `json:"own_jobs_only"`
+
+	Currency Currency `json:"currency"`
+	// UnpricedTypes had jobs and no price, and UnusedPrices are for types that had no job.
+	UnpricedTypes []string `json:"gpu_types_without_price"`
+	UnusedPrices  []string `json:"prices_without_jobs"`
 }
 
 type groups map[string]*Totals
@@ -114,11 +156,22 @@ func (g groups) ranked() []*Totals {
 }
 
 func (t *Totals) finish() {
-	if t.waits > 0 {
-		t.MeanWait = new(t.waitSum / t.waits)
+	var all mean
+	for _, waits := range t.waits {
+		all.sum, all.count = all.sum+waits.sum, all.count+waits.count
+	}
+	t.MeanWait, t.MeanWaitShare, t.MeanWaitOne = all.value(), t.waits[aShare].value(), t.waits[oneGPU].value()
+	if t.Cost != nil && t.Cost.Unused != nil { // A group that borrows uses more than it holds.
+		*t.Cost.Unused = max(*t.Cost.Unused, 0)
+	}
+	if t.Cost != nil && t.Cost.Saved == nil && !t.unplaced {
+		t.Cost.Saved = new(0.0)
 	}
 	if t.Saved == nil && !t.unplaced { // whole GPUs only
 		t.Saved = new(0.0)
+	}
+	if t.Freeable == nil && !t.unjudged {
+		t.Freeable = new(0.0)
 	}
 	if t.Jobs == 0 {
 		t.Held = new(0.0)

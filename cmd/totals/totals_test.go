@@ -78,7 +78,7 @@ func TestHours(t *testing.T) {
 
 func TestOnlyWhatWasMeasuredIsWaste(t *testing.T) {
 	s := sumUp(t, dumpOf(spec{Length: 100 * time.Hour, Busy: -1}, spec{Length: time.Hour, Busy: 0.5}, spec{Length: time.Hour, MemoryGiB: 1}), time.Time{}, time.Time{})
-	if len(s.Wasters) != 2 || s.Wasters[0].DisplayID != "3" || s.Wasters[0].Advice == "" || *s.Total.ShareUsed() != 0.25 || len(s.Caveats()) != 1 {
+	if len(s.Wasters) != 2 || s.Wasters[0].DisplayID != "3" || s.Wasters[0].Advice == "" || *s.Total.ShareUsed() != 0.25 || !strings.HasPrefix(s.Caveats()[0], "Use was measured for 2%") {
 		t.Errorf("wasters %+v, caveats %q", s.Wasters, s.Caveats())
 	}
 }

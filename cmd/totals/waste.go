@@ -3,42 +3,133 @@ package totals
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"cotenant/agent/advice"
+	"cotenant/agent/share"
 	"cotenant/cmd/fleet"
 )
 
-// Waster is a run that held much more than it used.
+// Waster is a run, or all the tasks of an array, that held much more than it used.
 type Waster struct {
-	JobID      *uint32    `json:"job_id"`
-	DisplayID  string     `json:"display_id"`
+	JobID      *uint32    `json:"job_id"`     // of an array, its most wasteful task's
+	DisplayID  string     `json:"display_id"` // of an array, as in 41_*
+	Tasks      int        `json:"tasks"`      // the runs that are counted in this row
 	Name       fleet.Text `json:"name"`
 	User       fleet.Text `json:"user"`
 	Unused     float64    `json:"gpu_hours_unused"`
 	ShareUsed  float64    `json:"share_used"`
-	MemoryUsed *float64   `json:"gpu_memory_used"` // its peak over what it held
+	MemoryUsed *float64   `json:"gpu_memory_used"` // its peak over what it held; of an array, the highest
 	Advice     fleet.Text `json:"sbatch_line"`     // null unless it should ask for something else
 }
 
-// rank puts a run in the histogram, and among the most wasteful if it belongs there.
-func (b *Builder) rank(job fleet.Job, a amounts) {
-	if a.measured <= 0 {
-		return
+// tally is a Waster that is being counted.
+type tally struct {
+	Waster
+	measured, used float64
+	worst          float64 // the most hours that one task left unused
+	need           float64 // of the task that the advice is for
+}
+
+type arrayKey struct{ cluster, user, id string }
+
+// waste keeps the most wasteful runs, and a tally for each array.
+type waste struct {
+	keep   int
+	most   []Waster
+	arrays map[arrayKey]*tally
+}
+
+func (w *waste) add(job *fleet.Job, evidence []share.Run, a amounts) {
+	id, _, isTask := strings.Cut(job.DisplayID, "_")
+	starved := ranOutOfMemory(job) // Its share was too small, whatever it left unused.
+	switch {
+	case isTask && (a.measured > 0 || starved):
+		array := w.array(job, id)
+		if !starved {
+			array.count(job, a)
+		}
+		// All tasks have one request, so it must suit the most demanding.
+		if need := mostNeeded(evidence); need > array.need {
+			array.need, array.Advice = need, adviceFor(job, evidence)
+		}
+	case !isTask && !starved && w.belongs(a.measured-a.used):
+		single := tally{Waster: Waster{Advice: adviceFor(job, evidence)}}
+		single.count(job, a)
+		w.rank(single.Waster)
 	}
-	s := &b.summary
-	s.HoursByUse[int(min(a.used/a.measured*10, 9))] += a.measured
-	unused := a.measured - a.used
-	if unused <= 0 || len(s.Wasters) >= b.keep && (b.keep <= 0 || unused <= s.Wasters[b.keep-1].Unused) {
-		return
+}
+
+func (w *waste) array(job *fleet.Job, id string) *tally {
+	if array := w.arrays[arrayKey{string(job.Cluster), string(job.User), id}]; array != nil {
+		return array
 	}
-	waster := Waster{JobID: job.JobID, DisplayID: job.DisplayID, Name: job.Name, User: job.User, Unused: unused, ShareUsed: a.used / a.measured}
-	if figures := job.Figures(); figures.MemoryPeak != nil && figures.MemoryLimit != nil {
-		waster.MemoryUsed = new(*figures.MemoryPeak / *figures.MemoryLimit)
+	if w.arrays == nil {
+		w.arrays = map[arrayKey]*tally{}
 	}
-	if next := advice.Next(job.Runs...); next.Changed {
-		waster.Advice = fleet.Text(next.Line)
+	array := &tally{}
+	w.arrays[arrayKey{clone(string(job.Cluster)), clone(string(job.User)), clone(id)}] = array
+	return array
+}
+
+// clone lets go of the row that a job's text is a part of.
+func clone[S ~string](text S) S { return S(strings.Clone(string(text))) }
+
+func (t *tally) count(job *fleet.Job, a amounts) {
+	if unused := a.measured - a.used; t.Tasks == 0 || unused > t.worst {
+		t.worst, t.DisplayID, t.Name, t.User, t.JobID = unused, clone(job.DisplayID), clone(job.Name), clone(job.User), nil
+		if job.JobID != nil {
+			t.JobID = new(*job.JobID)
+		}
 	}
-	index, _ := slices.BinarySearchFunc(s.Wasters, unused, func(w Waster, unused float64) int { return cmp.Or(cmp.Compare(unused, w.Unused), -1) })
-	s.Wasters = slices.Insert(s.Wasters, index, waster)
-	s.Wasters = s.Wasters[:min(len(s.Wasters), b.keep)]
+	t.Tasks, t.measured, t.used = t.Tasks+1, t.measured+a.measured, t.used+a.used
+	t.Unused, t.ShareUsed = t.measured-t.used, t.used/t.measured
+	figures := job.Figures()
+	if memory := over(figures.MemoryPeak, figures.MemoryLimit); memory != nil {
+		t.MemoryUsed = new(max(*memory, value(t.MemoryUsed)))
+	}
+}
+
+func mostNeeded(evidence []share.Run) (most float64) {
+	for i := range evidence {
+		most = max(most, value(needOf(&evidence[i])))
+	}
+	return most
+}
+
+func adviceFor(job *fleet.Job, evidence []share.Run) fleet.Text {
+	advise := advice.Next
+	if job.State == "COMPLETED" {
+		advise = advice.NextAfterSuccess
+	}
+	if next := advise(evidence...); next.Changed {
+		return fleet.Text(next.Line)
+	}
+	return ""
+}
+
+func (w *waste) belongs(unused float64) bool {
+	return unused > 0 && w.keep > 0 && (len(w.most) < w.keep || unused > w.most[w.keep-1].Unused)
+}
+
+func (w *waste) rank(waster Waster) {
+	index, _ := slices.BinarySearchFunc(w.most, waster, func(a, b Waster) int {
+		return cmp.Or(cmp.Compare(b.Unused, a.Unused), cmp.Compare(a.DisplayID, b.DisplayID))
+	})
+	w.most = slices.Insert(w.most, index, waster)
+	w.most = w.most[:min(len(w.most), max(w.keep, 0))]
+}
+
+// ranked ends the pass.
+func (w *waste) ranked() []Waster {
+	for key, array := range w.arrays {
+		if array.Tasks > 1 {
+			array.DisplayID = key.id + "_*"
+		}
+		if array.Unused > 0 {
+			w.rank(array.Waster)
+		}
+	}
+	w.arrays = nil
+	return append([]Waster{}, w.most...)
 }

@@ -1,0 +1,122 @@
+package totals
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"cotenant/agent/share"
+	"cotenant/cmd/text"
+)
+
+const unknown = "unknown"
+
+// figure is one of the summary's main figures, in the words of both the terminal and the page.
+type figure struct{ ID, Name, Amount, Unit, Remark string }
+
+func gpuHours(id, name string, hours *float64, remark string) figure {
+	if hours == nil {
+		return figure{ID: id, Name: name, Amount: unknown}
+	}
+	return figure{ID: id, Name: name, Amount: text.Number(*hours), Unit: "GPU-hours", Remark: remark}
+}
+
+// headline leaves out what the site does not have, or did not ask for.
+func (s Summary) headline() []figure {
+	t := s.Total
+	var figures []figure
+	if t.Installed != nil {
+		figures = append(figures, gpuHours("installed", "Installed", t.Installed, text.Count(*s.InstalledGPUs, "GPU")+" for "+text.Span(s.Period.hours()*hour)))
+	}
+	figures = append(figures, gpuHours("held", "Held by jobs", t.Held, percentOf(t.OfInstalled(), "those installed")), gpuHours("used", "Used by jobs", t.Used, t.useRemark()))
+	if idle := t.Idle; idle != nil && idle.KnownHours > 0 {
+		figures = append(figures, gpuHours("idle", "Idle, holding memory", &idle.Hours, fmt.Sprintf("%s of those held and measured; %s after more than %s of idleness",
+			text.Percent(idle.Hours/idle.KnownHours), text.Percent(idle.LongHours/idle.KnownHours), text.Span(share.LongIdle.Seconds()))))
+	}
+	figures = append(figures, gpuHours("saved", "Saved by sharing", t.Saved, s.savingRemark()))
+	if g := t.Guests; g != nil {
+		figures = append(figures, gpuHours("gained", "Gained by guests", &g.Gained,
+			fmt.Sprintf("on GPUs that others held, who lost at most %s (estimate)", text.Span(g.OwnersLost*hour))))
+	}
+	if p := s.Prospect; p.Runs > 0 {
+		figures = append(figures, gpuHours("freeable", "Sharing could free", t.Freeable, p.remark()))
+	}
+	if t.Cost != nil {
+		figures = append(figures, figure{ID: "cost", Name: "Cost", Amount: s.money(t.Cost.Held), Remark: s.costRemark()})
+	}
+	power := figure{ID: "energy", Name: "Energy", Amount: unknownOr(energy)(t.Energy)}
+	if t.Energy != nil {
+		power.Remark = "an estimate, for the GPUs alone"
+	}
+	return append(figures, power, figure{ID: "wait", Name: "Mean wait to start", Amount: unknownOr(text.Span)(t.MeanWait)})
+}
+
+func percentOf(fraction *float64, whole string) string {
+	if fraction == nil {
+		return ""
+	}
+	return text.Percent(*fraction) + " of " + whole
+}
+
+// joined makes one remark of those that are not empty.
+func joined(remarks ...string) string {
+	return strings.Join(slices.DeleteFunc(remarks, func(remark string) bool { return remark == "" }), "; ")
+}
+
+func (t *Totals) useRemark() string {
+	whole, ofInstalled := "those held", percentOf(over(t.Used, t.Installed), "those installed")
+	if value(t.Coverage()) < wellCovered {
+		whole += " and measured"
+		if ofInstalled != "" {
+			ofInstalled = "at least " + ofInstalled
+		}
+	}
+	if value(t.ShareUsed()) > 1 {
+		return joined("more than "+whole+", since jobs borrowed idle time", ofInstalled)
+	}
+	return joined(percentOf(t.ShareUsed(), whole), ofInstalled)
+}
+
+func (s Summary) savingRemark() string {
+	if s.Sharing.Runs == 0 {
+		return "no job ran in a share"
+	}
+	return fmt.Sprintf("jobs in shares took %s, and with a GPU each would have taken %s (estimate)", text.Number(s.Sharing.Occupied), text.Number(s.Sharing.Alone()))
+}
+
+func (p Prospect) remark() string {
+	return fmt.Sprintf("at best: %s of the %s measured on one whole GPU would have fitted in a share (estimate)",
+		text.Number(float64(p.FittingRuns)), text.Count(p.JudgedRuns, "run"))
+}
+
+func (s Summary) costRemark() string {
+	var parts []string
+	cost := s.Total.Cost
+	for _, part := range []struct {
+		words  string
+		amount *float64
+	}{{"%s of that went unused", cost.Unused}, {"sharing saved %s", cost.Saved}, {"guests gained %s", cost.Gained}, {"sharing could free %s", cost.Freeable}} {
+		if value(part.amount) != 0 {
+			parts = append(parts, fmt.Sprintf(part.words, s.money(*part.amount)))
+		}
+	}
+	return strings.Join(parts, "; ")
+}
+
+func energy(kWh float64) string { return text.Energy(kWh * joulesInKWh) }
+
+func unknownOr(format func(float64) string) func(*float64) string {
+	return func(amount *float64) string {
+		if amount == nil {
+			return unknown
+		}
+		return format(*amount)
+	}
+}
+
+func (s Summary) period() string {
+	if s.Period == nil {
+		return "no known period"
+	}
+	return s.Period.String()
+}
