@@ -107,9 +107,16 @@ idle:
 sample_interval: 1s
 log_level: info          # debug, info, warning or error
 
-# Describe the node's GPUs in its Extra field in Slurm, for `cotenant filter-table` and other nodes.
+# Describe the node's GPUs in its Extra field in Slurm, for `cotenant filter-table`, `avail` and other nodes.
 # Keys that a site keeps there as JSON stay; other text is never replaced.
 publish: true
+
+# Running jobs' figures, which login nodes read from each job's AdminComment. See docs/accounting.md.
+live:
+  # The time between a job's updates, once it is that old. A young job's come sooner.
+  interval: 5m
+  # The most that this node sends for all its jobs together, after a burst of 20. 0 turns them off.
+  updates_per_minute: 2
 
 # Places. %n stands for the node's name. (restart)
 run_dir: /run/cotenant       # if you change it, give the plugin the same: run_dir=... in plugstack.conf

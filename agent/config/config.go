@@ -36,6 +36,7 @@ type Config struct {
 	Interposer Interposer  `mapstructure:"interposer"`
 	Pack       Pack        `mapstructure:"pack"`
 	Idle       Idle        `mapstructure:"idle"`
+	Live       Live        `mapstructure:"live"`
 	GPUs       []GPU       `mapstructure:"gpus"`
 	Policies   policy.List `mapstructure:"policies"`
 
@@ -98,6 +99,12 @@ type Interposer struct {
 	WholeGPUs     bool     `mapstructure:"whole_gpus"`
 }
 
+// Live is how often running jobs' figures go to slurmctld, for login nodes.
+type Live struct {
+	Interval         time.Duration `mapstructure:"interval"`
+	UpdatesPerMinute int           `mapstructure:"updates_per_minute"` // for the whole node; 0 for none
+}
+
 // GPU overrides settings for the GPUs that Match names.
 type GPU struct {
 	Match          string     `mapstructure:"match"`
@@ -133,6 +140,7 @@ func Defaults() Config {
 		MIG:        MIG{BatchWait: 5 * time.Second, SrunWait: 30 * time.Second, Patience: 5 * time.Minute},
 		Interposer: Interposer{Enabled: true, MIG: true},
 		Pack:       packDefaults(),
+		Live:       Live{Interval: 5 * time.Minute, UpdatesPerMinute: 2},
 		History:    historyDefaults(),
 	}
 }

@@ -159,6 +159,8 @@ func (c *Config) validate() []error {
 		within("timeslice.switch_cost", c.Timeslice.SwitchCost, 0, time.Millisecond),
 		within("mig.batch_wait", c.MIG.BatchWait, 0, 5*time.Minute),
 		within("mig.srun_wait", c.MIG.SrunWait, 0, 5*time.Minute),
+		within("live.interval", c.Live.Interval, time.Second, day),
+		within("live.updates_per_minute", c.Live.UpdatesPerMinute, 0, 600),
 	}
 	for i, gpu := range c.GPUs {
 		if gpu.Match == "" {

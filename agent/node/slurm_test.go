@@ -125,3 +125,7 @@ func (s *scriptedSlurm) MayResize(context.Context, slurm.Job, int) error    { re
 func (s *scriptedSlurm) Resize(context.Context, slurm.Job, int) error       { return s.call("Resize") }
 func (s *scriptedSlurm) Drain(context.Context, string, string) error        { return s.call("Drain") }
 func (s *scriptedSlurm) Publish(context.Context, string, share.Offer) error { return s.call("Publish") }
+
+func (s *scriptedSlurm) EditAdminComment(context.Context, share.Job, func(string) string) error {
+	return s.call("EditAdminComment")
+}

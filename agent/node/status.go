@@ -8,7 +8,6 @@ import (
 
 	"cotenant/agent/api"
 	"cotenant/agent/internal/roster"
-	"cotenant/agent/mig"
 	"cotenant/agent/share"
 )
 
@@ -32,31 +31,22 @@ func (n *Node) describeCard(c *roster.Card) share.GPUStatus {
 		gpu.MemoryUsed, gpu.Busy, gpu.Watts = load.MemoryUsed, load.Busy, load.Watts
 		gpu.EnergyJoules, gpu.IdleEnergyJoules = load.Joules, load.IdleJoules
 	}
+	gpu.Held = new(0.0)
 	for _, j := range n.roster.JobsOn(c) {
+		*gpu.Held += j.AllocationOn(c).Share
 		if j.Stage() != roster.Admitted {
 			gpu.Jobs = append(gpu.Jobs, j.StatusOn(c))
 		}
 	}
 	if layout := c.Layout.Load(); layout != nil {
 		for _, instance := range layout.Instances {
-			gpu.MIGInstances = append(gpu.MIGInstances, describeInstance(instance))
+			gpu.MIGInstances = append(gpu.MIGInstances, roster.DescribeInstance(instance))
 		}
 		for _, size := range n.roster.RoomOn(c) {
 			gpu.MIGFits = append(gpu.MIGFits, size.Profile)
 		}
 	}
 	return gpu
-}
-
-func describeInstance(instance mig.Instance) share.MIGInstance {
-	state := string(instance.State)
-	if instance.State == mig.Active || instance.State == mig.Creating {
-		state = "in use"
-	}
-	return share.MIGInstance{
-		Profile: instance.Profile, UUID: instance.UUID, Start: instance.Start, Slices: instance.Slices,
-		State: state, JobID: roster.JobOf(instance),
-	}
 }
 
 // statusFor leaves out the jobs that Slurm would hide from the caller.

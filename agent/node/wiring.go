@@ -22,6 +22,7 @@ import (
 	"cotenant/agent/internal/watch/guarantee"
 	"cotenant/agent/internal/watch/idle"
 	"cotenant/agent/internal/watch/memory"
+	"cotenant/agent/internal/watch/neighbours"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 )
@@ -34,6 +35,7 @@ type cluster interface {
 	idle.Controller
 	mpsmode.Controller
 	publish.Controller
+	publish.Comments
 	sampling.Controller
 	waitroom.Controller
 }
@@ -73,7 +75,7 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 	lender := lending.New(node, n.Topology, n.slurmCores)
 	grower := grow.Watcher{Node: node, Slurm: cluster, Queue: room}
 	n.waiting = room
-	n.publisher = publish.New(node, cluster)
+	n.publisher = publish.New(node, cluster, n.Driver.Version)
 	n.history = history.New(*node.Settings(), n.Store, n.Slurm, n.Status, n.Log)
 	n.recorder = recorder.New(node, n.Store, n.history.RunEnded)
 
@@ -87,6 +89,7 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 		memory.Watcher{Node: node, Modes: n.modes},
 		escape.Watcher{Node: node, Modes: n.modes},
 		guarantee.Watcher{},
+		neighbours.Watcher{},
 		grower,
 		idle.Watcher{Node: node, Slurm: cluster, Changed: n.publisher.Changed},
 		cpuneed.Watcher{Node: node, Learner: lender},
@@ -105,16 +108,9 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 	})
 	n.onScriptFailure = append(n.onScriptFailure, grower.ScriptFailed)
 	n.beforeRelease = append(n.beforeRelease, lender.Leave)
-	n.afterRelease = append(n.afterRelease, room.Leave, n.withdrawClaim)
+	n.afterRelease = append(n.afterRelease, room.Leave, n.publisher.Released)
 	n.loops = append(n.loops, n.reconcileLoop, n.fetchFactsEarly, n.seekUnheard,
-		n.sampler.Run, watching.Run, n.publisher.Run, room.Run, lender.Run, n.history.Run)
-}
-
-// withdrawClaim publishes the room that was kept for a job that has ended with no instance.
-func (n *Node) withdrawClaim(j *roster.Job) {
-	if j.Mode() == share.MIG && !j.Recorded {
-		n.publisher.Changed()
-	}
+		n.sampler.Run, watching.Run, n.publisher.Run, publish.NewLive(node, cluster).Run, room.Run, lender.Run, n.history.Run)
 }
 
 // fetchFactsEarly is for lending, which may need the node's count of cores before a job is admitted.

@@ -33,9 +33,11 @@ func ProportionalCores(nodeCores, nodeGPUs int, share float64) int {
 	return max(1, int(float64(nodeCores)*share/float64(nodeGPUs)+tolerance))
 }
 
-// Offer is what a node's agent publishes through Slurm, for the submit filter and other nodes.
+// Offer is what a node's agent publishes through Slurm, for the submit filter, other nodes and login nodes.
+// Anyone can read it, so it says nothing of any job's owner or use.
 type Offer struct {
 	Version int        `json:"v"`
+	Driver  string     `json:"driver,omitempty"`
 	GPUs    []GPUOffer `json:"gpus"` // in Slurm's order
 
 	Idle []IdleSpell `json:"idle,omitempty"` // only under a policy for idle jobs
@@ -51,9 +53,19 @@ type GPUOffer struct {
 	Cores  string `json:"cores,omitempty"` // its Cores= in gres.conf
 	Memory
 
+	UUID   string `json:"uuid,omitempty"`
+	Name   string `json:"name,omitempty"`
+	Device string `json:"device,omitempty"`
+	Bytes  uint64 `json:"bytes,omitempty"` // all of its memory
+	// Taken is how many of its shards, or of its mps, jobs hold. It is nil where Slurm itself shows that for each GPU.
+	Taken *int `json:"taken,omitempty"`
+
 	// For a GPU in MIG mode: its sizes, smallest first, and the shard counts for which there is room now.
 	MIGSizes []MIGSize `json:"mig_sizes,omitempty"`
 	MIGFits  []int     `json:"mig_fits,omitempty"`
+	// MIGRoom names the profiles for which there is room, and MIGInstances is the layout, with no job ids.
+	MIGRoom      []string      `json:"mig_room,omitempty"`
+	MIGInstances []MIGInstance `json:"mig_instances,omitempty"`
 
 	Guest *GuestOffer `json:"guest,omitempty"` // is nil for a GPU that Slurm does not offer to guests
 
@@ -61,8 +73,7 @@ type GPUOffer struct {
 	Jobs []Placed `json:"jobs,omitempty"`
 }
 
-// Placed is what only its node knows of a running job. Anyone can read it, so it says nothing of
-// the job's owner or its use.
+// Placed is what only its node knows of where a running job is.
 type Placed struct {
 	JobID uint32  `json:"id"`
 	Share float64 `json:"share"`

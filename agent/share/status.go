@@ -17,8 +17,12 @@ type GPUStatus struct {
 	Name   string `json:"name"`
 	Type   string `json:"type"`   // Slurm's Type=
 	Device string `json:"device"` // its device file
-	Mode   string `json:"mode"`   // a Mode, or "idle"
+	Mode   string `json:"mode"`   // a Mode; "idle"; or "shared" where its jobs' mode is not known here
 	Shards int    `json:"shards"`
+	// Held is the part of it that jobs hold, also those that the reader may not see.
+	Held *float64 `json:"held"`
+	// AgeSeconds is how old the oldest of its figures is. The reader works it out.
+	AgeSeconds *float64 `json:"age_seconds"`
 
 	MemoryBytes uint64   `json:"memory_bytes"`
 	MemoryUsed  *float64 `json:"memory_used_bytes"`
@@ -54,6 +58,10 @@ type JobStatus struct {
 	Now         *Sample  `json:"now"`
 	IdleSeconds float64  `json:"idle_seconds"`
 	Kernels     *Kernels `json:"-"` // for the metrics of the agent itself
+	Now         *Sample  `json:"now"`
+	IdleSeconds float64  `json:"idle_seconds"`
+	// AgeSeconds is how old Now and IdleSeconds are. The reader works it out.
+	AgeSeconds *float64 `json:"age_seconds"`
 }
 
 // MIGInstance is one GPU instance.

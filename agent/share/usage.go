@@ -89,6 +89,8 @@ type Usage struct {
 	// Visit is nil unless the run was a guest, and Hosting unless it had one.
 	Visit   *Visit   `json:"guest"`
 	Hosting *Hosting `json:"hosted_guests"`
+	// Neighbours is nil for whole GPUs, and where they were not watched.
+	Neighbours *Neighbours `json:"neighbours"`
 
 	IdleWithMemory *IdleWithMemory `json:"idle_with_memory"`
 	IdleAction     IdleAction      `json:"idle_action"` // empty if there was none

@@ -2,9 +2,7 @@ package slurm
 
 import (
 	"context"
-	"crypto/rand"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -65,43 +63,19 @@ func (c Client) Queued(ctx context.Context, displayIDs ...string) ([]Queued, err
 	return c.expandArrays(ctx, rows)
 }
 
-func (c Client) listQueue(ctx context.Context, args ...string) ([]Queued, error) {
-	// No user's text can hold a delimiter that is chosen now. A digit first would be read as a width.
-	delimiter := "~" + rand.Text()[:12]
-	format := "--Format=" + strings.Join(queuedColumns, ":"+delimiter+",") + ":" + delimiter
-	text, err := c.run(ctx, "squeue", append(args, "--local", "--noheader", "--all", format)...)
-	if isNoJob(err) {
-		return nil, nil
-	}
-	if err != nil {
-		return nil, err
-	}
-	return parseQueued(text, delimiter)
+func (c Client) listQueue(ctx context.Context, args ...string) (jobs []Queued, err error) {
+	err = c.eachRow(ctx, queuedColumns, args, gpuJobsInto(&jobs))
+	return jobs, err
 }
 
-func parseQueued(text, delimiter string) ([]Queued, error) {
-	cells := strings.Split(text, delimiter)
-	if len(cells)%len(queuedColumns) != 1 || strings.TrimSpace(cells[len(cells)-1]) != "" {
-		return nil, fmt.Errorf("squeue: its output is not rows of %d columns: %.100q", len(queuedColumns), text)
-	}
-	var jobs []Queued
-	row := fields{}
-	for values := range slices.Chunk(cells[:len(cells)-1], len(queuedColumns)) {
-		for i, column := range queuedColumns {
-			row[column] = values[i]
-			if column != "Name" && (values[i] == "(null)" || values[i] == "N/A") {
-				row[column] = ""
-			}
-		}
+func gpuJobsInto(jobs *[]Queued) func(fields) error {
+	return func(row fields) error {
 		job, err := row.queued()
-		if err != nil {
-			return nil, err
-		}
 		if job.Shards+job.MPS+job.GPUs > 0 {
-			jobs = append(jobs, job)
+			*jobs = append(*jobs, job)
 		}
+		return err
 	}
-	return jobs, nil
 }
 
 func (f fields) queued() (Queued, error) {

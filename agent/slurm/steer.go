@@ -66,15 +66,19 @@ type Steering struct {
 }
 
 var (
-	markForm = regexp.MustCompile(`\[cotenant-([a-z]+): ([^\]]*)\]`)
 	holdMark = regexp.MustCompile(`\[cotenant-hold: [^\]]*\] ?`)
 	capitals = strings.NewReplacer("gpu", "GPU", "cpu", "CPU", "gib", "GiB", "mib", "MiB", " mps", " MPS", " mig ", " MIG ")
 )
 
 // ParseMarks passes over other text, and over a mark that it cannot read.
 func ParseMarks(comment string) (marks Marks) {
-	for _, match := range markForm.FindAllStringSubmatch(comment, -1) {
-		switch text := match[2]; match[1] {
+	for _, mark := range strings.Split(comment, "[cotenant-")[1:] {
+		mark, _, closed := strings.Cut(mark, "]")
+		kind, text, named := strings.Cut(mark, ": ")
+		if !closed || !named {
+			continue
+		}
+		switch kind {
 		case "size":
 			marks.Size = strings.ReplaceAll(capitals.Replace(text), "--GPU", "--gpu")
 		case "mig":

@@ -79,3 +79,8 @@ func FuzzMarks(f *testing.F) {
 		}
 	})
 }
+
+func parseQueued(text, delimiter string) (jobs []Queued, err error) {
+	err = splitRows(text, delimiter, queuedColumns, gpuJobsInto(&jobs))
+	return jobs, err
+}

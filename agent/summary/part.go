@@ -25,8 +25,8 @@ const (
 // keys are those that each richness writes, beside the headline and the GPUs.
 var keys = [...][]string{
 	totalsOnly:     {"run", "use", "cpu", "short", "guest", "host", "notes", "nodes"},
-	withDevices:    {"run", "ask", "use", "held", "cpu", "kern", "short", "guest", "host", "notes", "nodes"},
-	withEverything: {"run", "ask", "use", "held", "cpu", "kern", "line", "short", "guest", "host", "notes", "nodes"},
+	withDevices:    {"run", "ask", "use", "held", "cpu", "kern", "near", "short", "guest", "host", "notes", "nodes"},
+	withEverything: {"run", "ask", "use", "held", "cpu", "kern", "line", "near", "short", "guest", "host", "notes", "nodes"},
 }
 
 // field reads or writes what one key holds. A reader ignores keys that it does not know.
@@ -72,6 +72,10 @@ func field(t *tuple, key string, run *share.Run) {
 	case "kern":
 		if known(t, &run.Usage.Kernels) {
 			kernels(t, run.Usage.Kernels)
+		}
+	case "near":
+		if known(t, &run.Usage.Neighbours) {
+			neighbours(t, run.Usage.Neighbours)
 		}
 	case "line":
 		sketch(t, &run.Usage.Timeline)
@@ -162,6 +166,23 @@ func hosting(t *tuple, h *share.Hosting) {
 	number(t, &h.MemoryWaitSeconds, one)
 }
 
+func neighbours(t *tuple, n *share.Neighbours) {
+	number(t, &n.Seconds, one)
+	number(t, &n.Most, one)
+	for _, pace := range []*share.Pace{&n.Alone, &n.Beside} {
+		number(t, &pace.Seconds, one)
+		number(t, &pace.Launches, one)
+	}
+	spans := t.enter('/')
+	for i := range items(&spans, &n.Spans) {
+		ends := spans.enter(':')
+		number(&ends, &n.Spans[i].From, one)
+		number(&ends, &n.Spans[i].To, one)
+		spans.leave(&ends)
+	}
+	t.leave(&spans)
+}
+
 // holding is how a GPU is held. The key gpu has a count and this; the key id after it has the UUIDs.
 func holding(t *tuple, a *share.Allocation) {
 	word(t, &a.Mode)
@@ -239,6 +260,10 @@ func headline(run *share.Run) []string {
 }
 
 func formatPart(run share.Run, rich richness) string {
+	return marker + version + "(" + formatBody(run, rich) + ")"
+}
+
+func formatBody(run share.Run, rich richness) string {
 	var kinds []share.Note
 	for _, note := range run.Notes {
 		note.Text = ""
@@ -258,7 +283,7 @@ func formatPart(run share.Run, rich richness) string {
 		}
 	}
 	pairs = append(pairs, formatGPUs(run.Allocations, rich)...)
-	return marker + version + "(" + strings.Join(pairs, " ") + ")"
+	return strings.Join(pairs, " ")
 }
 
 // parsePart reads what stands between a part's brackets.

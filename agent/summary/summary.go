@@ -147,9 +147,10 @@ func placeForPart(comment string) (before, after string) {
 }
 
 // Merge returns the comment with the run's part added, or put in the place of an earlier one from
-// the same node. The comment comes back unchanged if it has that part already. The result can be
-// longer than MaxBytes.
+// the same node. The comment comes back unchanged if it has that part already. The job has ended, so
+// its live marks go. The result can be longer than MaxBytes.
 func Merge(existing string, run share.Run) string {
+	existing = withoutLive(existing)
 	before, after := placeForPart(existing)
 	listNodes := true
 	for _, part := range findParts(existing) {
@@ -165,8 +166,9 @@ func Merge(existing string, run share.Run) string {
 	return before + encode(run, listNodes, MaxBytes-len(before)-len(after)) + after
 }
 
-// Foreign returns the text of a comment that is not a summary.
+// Foreign returns the text of a comment that is neither a summary nor a live mark.
 func Foreign(comment string) string {
+	comment = withoutLive(comment)
 	var text strings.Builder
 	at := 0
 	for _, part := range findParts(comment) {

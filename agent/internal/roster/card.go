@@ -84,3 +84,15 @@ func JobOf(instance mig.Instance) *uint32 {
 	}
 	return new(uint32(id))
 }
+
+// DescribeInstance is an instance as reports show it.
+func DescribeInstance(instance mig.Instance) share.MIGInstance {
+	state := string(instance.State)
+	if instance.State == mig.Active || instance.State == mig.Creating {
+		state = "in use"
+	}
+	return share.MIGInstance{
+		Profile: instance.Profile, UUID: instance.UUID, Start: instance.Start, Slices: instance.Slices,
+		State: state, JobID: JobOf(instance),
+	}
+}

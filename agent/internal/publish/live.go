@@ -1,0 +1,154 @@
+package publish
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"cotenant/agent/internal/loop"
+	"cotenant/agent/internal/roster"
+	"cotenant/agent/share"
+	"cotenant/agent/summary"
+)
+
+const (
+	// firstFigures is how old a job must be to cost slurmctld anything. Each later pause is twice its age, up to live.interval.
+	firstFigures = 5 * time.Second
+	// liveBurst is how many updates a node may save up, so that jobs which start together are all seen soon.
+	liveBurst = 20
+	// liveNodes is how many of a job's nodes write, since each sends the others' marks too. They take
+	// turns, because Slurm cannot compare and set.
+	liveNodes, liveTurn = 8, time.Second
+
+	livePoll = time.Second
+)
+
+// Comments is what live figures ask of Slurm.
+type Comments interface {
+	// EditAdminComment leaves the field alone if edit returns the text as it was.
+	EditAdminComment(ctx context.Context, job share.Job, edit func(string) string) error
+}
+
+// Live puts each running job's figures into its AdminComment, within a budget for the whole node.
+type Live struct {
+	node   *roster.Roster
+	slurm  Comments
+	budget *rate.Limiter
+	jobs   map[*roster.Job]*published
+	failed bool // The last update failed, and the log has said so.
+}
+
+// published is where one job stands.
+type published struct {
+	seen, last time.Time   // when it was first seen running, and when it last had its turn
+	usage      share.Usage // as of that turn
+}
+
+// NewLive publishes nothing before Run.
+func NewLive(node *roster.Roster, comments Comments) *Live {
+	return &Live{node: node, slurm: comments, budget: rate.NewLimiter(0, liveBurst)}
+}
+
+// Run publishes until ctx ends.
+func (l *Live) Run(ctx context.Context) {
+	for loop.Pause(ctx, livePoll) {
+		l.round(ctx, time.Now())
+	}
+}
+
+// round serves the jobs that are due, first those that have waited longest, until the budget is spent.
+func (l *Live) round(ctx context.Context, now time.Time) {
+	settings := l.node.Settings().Live
+	l.budget.SetLimitAt(now, rate.Limit(settings.UpdatesPerMinute)/60)
+	var due []*roster.Job
+	running := map[*roster.Job]*published{}
+	for _, j := range l.node.Jobs() {
+		place := max(slices.Index(j.Nodes, l.node.Name), 0)
+		if settings.UpdatesPerMinute == 0 || j.Stage() != roster.Running || j.Refusal != "" || place >= liveNodes {
+			continue
+		}
+		if running[j] = l.jobs[j]; running[j] == nil {
+			running[j] = &published{seen: now.Add(time.Duration(place) * liveTurn)}
+		}
+		if !now.Before(running[j].due(settings.Interval)) {
+			due = append(due, j)
+		}
+	}
+	l.jobs = running
+	slices.SortStableFunc(due, func(a, b *roster.Job) int { return running[a].last.Compare(running[b].last) })
+	for _, j := range due {
+		if l.budget.AllowN(now, 1) {
+			l.publish(ctx, j, running[j])
+			running[j].last = now
+		}
+	}
+}
+
+func (p *published) due(interval time.Duration) time.Time {
+	if p.last.IsZero() {
+		return p.seen.Add(min(firstFigures, interval))
+	}
+	return p.last.Add(min(2*p.last.Sub(p.seen), interval))
+}
+
+func (l *Live) publish(ctx context.Context, j *roster.Job, p *published) {
+	live := summary.Live{Run: j.Record(), MIGStart: instanceStart(j)}
+	live.Recent = recentUse(p.usage, live.Run.Usage, j.StatusOn(j.Card()).Now)
+	p.usage = live.Run.Usage
+	fieldIsOurs := l.node.Settings().Accounting.Field == "AdminComment"
+	err := l.slurm.EditAdminComment(ctx, j.Job, func(comment string) string {
+		// Another program reads this field, and a mark could confuse it.
+		if theirs := summary.Foreign(comment); strings.HasPrefix(theirs, "{") || !fieldIsOurs && theirs != "" && !strings.HasPrefix(theirs, "[cotenant-") {
+			return comment
+		}
+		return summary.WithLive(comment, live)
+	})
+	if j.Stage() != roster.Running || ctx.Err() != nil {
+		return
+	}
+	if err != nil && !l.failed {
+		j.Log.WithError(err).Warn("running jobs' figures are not published, so reports on login nodes lack them until the jobs end")
+	}
+	l.failed = err != nil
+}
+
+// recentUse gives the means between two states of a run's usage, and the sizes of its latest sample.
+func recentUse(before, after share.Usage, latest *share.Sample) share.Sample {
+	recent := share.Sample{
+		Time: time.Now(), Seconds: after.Seconds - before.Seconds, GPUBusy: meanBetween(before.GPUBusy, after.GPUBusy),
+		GPUUsed: meanBetween(before.GPUUsed, after.GPUUsed), CPUCores: meanBetween(before.CPUCores, after.CPUCores),
+	}
+	if latest != nil {
+		recent.Time, recent.GPUMemory, recent.Watts, recent.RSS = latest.Time, latest.GPUMemory, latest.Watts, latest.RSS
+	}
+	return recent
+}
+
+func meanBetween(before, after *share.Stat) *float64 {
+	const roundingError = 1e-9
+	if before == nil {
+		before = &share.Stat{}
+	}
+	if after == nil || after.Seconds <= before.Seconds {
+		return nil
+	}
+	mean := (after.Mean*after.Seconds - before.Mean*before.Seconds) / (after.Seconds - before.Seconds)
+	if mean < roundingError {
+		mean = 0
+	}
+	return &mean
+}
+
+func instanceStart(j *roster.Job) *uint64 {
+	if layout := j.Card().Layout.Load(); layout != nil {
+		for _, instance := range layout.Instances {
+			if instance.Owner == roster.Owner(j.JobID) {
+				return new(uint64(instance.Start))
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,133 @@
+package slurm
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"cotenant/agent/share"
+)
+
+// Listed is one row of squeue: a job, or all of an array's tasks that have not been split off.
+type Listed struct {
+	Queued
+	User, Account, QOS, Cluster string
+	Submit                      time.Time
+	Restart                     int
+	Limit                       time.Duration // 0 if it has none
+	Required                    string        // its --nodelist
+	Features, Reservation       string
+	Dependency, Comment         string
+	PlannedNodes                string // where backfill means to start it, at Start
+}
+
+var listedColumns = slices.Concat(queuedColumns,
+	[]string{"UserName", "Account", "QOS", "Cluster", "SubmitTime", "RestartCnt", "TimeLimit", "Dependency", "SchedNodes", "Comment"})
+
+// HoldsGPU tells whether the job has, or asks for, a GPU or a share.
+func (l *Listed) HoldsGPU() bool { return l.Shards+l.MPS+l.GPUs > 0 }
+
+// Tasks is how many jobs the row stands for.
+func (l *Listed) Tasks() int { return max(len(firstTasks(l.DisplayID, maxListItems)), 1) }
+
+// Is tells whether the row is the job, or holds it among an array's pending tasks.
+func (l *Listed) Is(ref JobRef) bool {
+	if ref.Plain() {
+		return l.JobID == ref.Number
+	}
+	return l.DisplayID == ref.Display ||
+		strings.HasPrefix(l.DisplayID, fmt.Sprint(ref.Number, "_[")) && slices.Contains(firstTasks(l.DisplayID, maxListItems), ref.Display)
+}
+
+// OurRemark is what a node has written in the job's comment, if anything.
+func (l *Listed) OurRemark() string {
+	_, remark, _ := strings.Cut(l.Comment, remarkStart)
+	return strings.TrimSuffix(remark, "]")
+}
+
+// List gives the waiting and running jobs that the caller may see, in one call. With ids it gives only those.
+func (c Client) List(ctx context.Context, ids ...string) ([]Listed, error) {
+	var args []string
+	if len(ids) > 0 {
+		args = []string{"--jobs=" + strings.Join(ids, ",")}
+	}
+	var jobs []Listed
+	err := c.eachRow(ctx, listedColumns, args, func(row fields) error {
+		queued, err := row.queued()
+		job := Listed{
+			Queued: queued, User: row["UserName"], Account: row["Account"], QOS: row["QOS"], Cluster: row["Cluster"],
+			Submit: row.time("SubmitTime"), Restart: row.number("RestartCnt"), Limit: parseLimit(row["TimeLimit"]),
+			Required: row["ReqNodes"], Features: row["Feature"], Reservation: row["Reservation"],
+			Dependency: row["Dependency"], Comment: row["Comment"], PlannedNodes: row["SchedNodes"],
+		}
+		if !job.HoldsGPU() { // It asked with --gpus-per-task, say.
+			held, _ := ParseTRES(row["tres-alloc"])
+			job.GPUs = (held.GPUs + job.NodeCount - 1) / max(job.NodeCount, 1)
+		}
+		jobs = append(jobs, job)
+		return err
+	})
+	return jobs, err
+}
+
+// eachRow runs squeue. The row that visit gets is used again for the next.
+func (c Client) eachRow(ctx context.Context, columns, args []string, visit func(fields) error) error {
+	// No user's text can hold a delimiter that is chosen now. A digit first would be read as a width.
+	delimiter := "~" + rand.Text()[:12]
+	format := "--Format=" + strings.Join(columns, ":"+delimiter+",") + ":" + delimiter
+	text, err := c.run(ctx, "squeue", append(args, "--local", "--noheader", "--all", format)...)
+	if isNoJob(err) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return splitRows(text, delimiter, columns, visit)
+}
+
+func splitRows(text, delimiter string, columns []string, visit func(fields) error) error {
+	row := make(fields, len(columns))
+	for strings.TrimLeft(text, " \r\n") != "" {
+		for _, column := range columns {
+			value, rest, found := strings.Cut(text, delimiter)
+			if !found {
+				return fmt.Errorf("squeue: its output is not rows of %d columns: %.100q", len(columns), text)
+			}
+			if column != "Name" && (value == "(null)" || value == "N/A") {
+				value = ""
+			}
+			row[column], text = value, rest
+		}
+		if err := visit(row); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// EditAdminComment changes that field of a job that is still in this run, with one call to read and one to write.
+// It reads through squeue, since in scontrol's output a user's own text can pose as the field.
+func (c Client) EditAdminComment(ctx context.Context, job share.Job, edit func(string) string) error {
+	if !IsExactJobID(job.DisplayID) {
+		return errors.New("the job has no id that names it alone")
+	}
+	var old *string
+	columns := []string{"JobID", "State", "RestartCnt", "admin_comment"}
+	err := c.eachRow(ctx, columns, []string{fmt.Sprint("--jobs=", job.JobID)}, func(row fields) error {
+		if strings.TrimSpace(row["JobID"]) == fmt.Sprint(job.JobID) && row["State"] != "PENDING" && row.number("RestartCnt") == job.Restart {
+			old = new(row["admin_comment"])
+		}
+		return nil
+	})
+	if err != nil || old == nil {
+		return err
+	}
+	if text := edit(*old); text != *old {
+		return c.Update(ctx, job.DisplayID, "AdminComment="+text)
+	}
+	return nil
+}
