@@ -63,3 +63,17 @@ func addCounts(uses []GPUUse, types []string, gpuType string, counts []string) {
 		}
 	}
 }
+
+// UsedCounts is Counts for what jobs hold. Older releases count the GPUs that have shares, and not the shares.
+func (n Node) UsedCounts(gres string) map[string]int {
+	return Node{GRES: strings.ReplaceAll(n.GRESUsed, ":(null):", ":")}.Counts(gres)
+}
+
+// sharesTaken reads the shards and mps that jobs hold on a node. It is nil where AccountingStorageTRES has neither.
+func sharesTaken(configured, allocated string) *int {
+	if !strings.Contains(configured, "gres/shard=") && !strings.Contains(configured, "gres/mps=") {
+		return nil
+	}
+	held, _ := ParseTRES(allocated)
+	return new(held.Shards + held.MPS)
+}

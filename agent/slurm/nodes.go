@@ -36,6 +36,10 @@ type Node struct {
 	// IDsPerCore is how many numbers a core has in a job's CPU_IDs. Those count threads even where CPUs are cores.
 	IDsPerCore int
 
+	State       string
+	Owner       string // the user who has it to themselves, if any
+	SharesTaken *int   // the shards and mps that jobs hold; nil unless Slurm tracks them
+
 	extra, comment string
 }
 
@@ -43,10 +47,8 @@ type Node struct {
 func (n Node) Cores() int { return n.CPUs / max(n.Threads, 1) }
 
 var (
-	extraLine   = regexp.MustCompile(`(?m)^   Extra=(.*)$`)
 	nodeStates  = regexp.MustCompile(`DOWN|DRAIN|FAIL|MAINT|NOT_RESPONDING|INVALID|UNKNOWN|FUTURE`)
 	asideStates = regexp.MustCompile(`RESERVED|PLANNED|POWER|REBOOT`)
-	commentLine = regexp.MustCompile(`(?m)^   Comment=(.*)$`)
 )
 
 // Nodes describes the named nodes, or all of them, in one call.
@@ -74,30 +76,25 @@ func (c Client) Node(ctx context.Context, name string) (Node, error) {
 func parseNodes(text string) []Node {
 	var nodes []Node
 	for _, record := range strings.Split("\n"+text, "\nNodeName=")[1:] {
-		f := fields{}
-		for _, word := range strings.Fields("NodeName=" + record) {
-			key, value, _ := strings.Cut(word, "=")
-			if _, seen := f[key]; !seen {
-				f[key] = strings.TrimPrefix(value, "(null)")
-			}
-		}
+		f := wordsOf("NodeName=" + record)
 		node := Node{
 			Name: f["NodeName"], Partitions: splitOutside(f["Partitions"], '[', ']'), Usable: !nodeStates.MatchString(f["State"]),
 			CPUs: f.number("CPUEfctv"), Threads: f.number("ThreadsPerCore"), MemoryMiB: f.number("RealMemory") - f.number("MemSpecLimit"),
 			Features: f["ActiveFeatures"], GRES: f["Gres"], GRESUsed: f["GresUsed"],
+			State: f["State"], SharesTaken: sharesTaken(f["CfgTRES"], f["AllocTRES"]),
+			extra: lineOf(record, "Extra"), comment: lineOf(record, "Comment"),
 		}
 		node.Sockets, node.CoresPerSocket, node.IDsPerCore = f.number("Sockets"), f.number("CoresPerSocket"), node.Threads
 		isSet := func(key string) bool { return f[key] != "" && f[key] != "N/A" }
 		node.SetAside = asideStates.MatchString(f["State"]) || isSet("Owner") || isSet("MCS_label")
-		if match := commentLine.FindStringSubmatch(record); match != nil {
-			node.comment = strings.TrimPrefix(strings.TrimSpace(match[1]), "(null)")
+		if isSet("Owner") {
+			node.Owner, _, _ = strings.Cut(f["Owner"], "(")
 		}
 		if f.number("CPUTot") <= f.number("Sockets")*f.number("CoresPerSocket") {
 			node.Threads = 1 // the site counts cores, not threads, as CPUs
 		}
 		node.FreeCPUs, node.FreeMemoryMiB = node.CPUs-f.number("CPUAlloc"), node.MemoryMiB-f.number("AllocMem")
-		if match := extraLine.FindStringSubmatch(record); match != nil {
-			node.extra = strings.TrimSpace(match[1])
+		if node.extra != "" {
 			var extra map[string]*share.Offer
 			_ = json.Unmarshal([]byte(node.extra), &extra) // a site's own keys do not decode, and are passed over
 			node.Offer = extra[extraKey]
@@ -105,6 +102,13 @@ func parseNodes(text string) []Node {
 		nodes = append(nodes, node)
 	}
 	return nodes
+}
+
+// lineOf returns a field of free text that has a line of its own.
+func lineOf(record, key string) string {
+	_, rest, _ := strings.Cut(record, "\n   "+key+"=")
+	line, _, _ := strings.Cut(rest, "\n")
+	return strings.TrimPrefix(strings.TrimSpace(line), "(null)")
 }
 
 // Nudge makes slurmctld schedule soon, which it does after any change to a node, and not when a job's start

@@ -1,0 +1,205 @@
+package overview
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"cotenant/agent/slurm"
+	"cotenant/cmd/fleet"
+	"cotenant/cmd/text"
+)
+
+// Avail says where there is room.
+type Avail struct {
+	Time       time.Time       `json:"time"`
+	Partitions []PartitionRoom `json:"partitions"`
+	Notes      []string        `json:"notes"`
+}
+
+// Room is what would start now on some GPUs. Its memory, CPUs and option are those of its largest share.
+type Room struct {
+	GPUs         int        `json:"gpus"`
+	FreeGPUs     int        `json:"free_gpus"`
+	LargestShare float64    `json:"largest_share"`
+	GPUMemory    *uint64    `json:"gpu_memory_bytes"`
+	CPUs         *int       `json:"cpus"`
+	HostMemory   *uint64    `json:"host_memory_bytes"`
+	Option       fleet.Text `json:"option"`
+	LimitedBy    fleet.Text `json:"limited_by"` // the limit but for which a larger share would start
+}
+
+// PartitionRoom has the sums over its types of GPU, and the largest of their shares.
+type PartitionRoom struct {
+	Name string `json:"name"`
+	Room
+	WaitingJobs *int       `json:"waiting_jobs"` // for a GPU or a share; null where PrivateData hides some
+	Types       []TypeRoom `json:"gpu_types"`
+}
+
+// TypeRoom is the room on one type of GPU.
+type TypeRoom struct {
+	Type fleet.Text `json:"type"`
+	Room
+	WholeOption fleet.Text `json:"whole_gpu_option"` // null unless a whole GPU would start
+	// Larger are the larger shares that would start with fewer CPUs, less host memory or a shorter time.
+	Larger []Choice `json:"larger_shares"`
+
+	isShared bool
+}
+
+// Avail works out the room in the named partitions, or in all that have GPUs.
+func (o *Overview) Avail(asker Asker, names []string) (Avail, error) {
+	for _, name := range names {
+		if !slices.ContainsFunc(o.Partitions, func(p slurm.Partition) bool { return p.Name == name }) {
+			return Avail{}, fmt.Errorf("there is no partition %.40q that you may use: `sinfo -s` lists them", name)
+		}
+	}
+	avail, nodes := Avail{Time: o.Now, Partitions: []PartitionRoom{}, Notes: []string{}}, o.gpuNodes(0)
+	for _, p := range o.Partitions {
+		if len(names) > 0 && !slices.Contains(names, p.Name) {
+			continue
+		}
+		waiting := o.waitingIn(p.Name)
+		mayPass := waiting == 0 || o.setting("SchedulerType", "backfill")
+		groups := o.groupsIn(p, nodes, asker, func(*node) bool { return mayPass })
+		if len(groups) == 0 {
+			continue
+		}
+		room := PartitionRoom{Name: p.Name}
+		for _, g := range groups {
+			room.add(g.room())
+		}
+		if o.SeesAllJobs {
+			room.WaitingJobs = &waiting
+		}
+		avail.Partitions = append(avail.Partitions, room)
+		avail.noteOn(p, asker, room)
+	}
+	avail.noteOnNodes(o, nodes)
+	return avail, nil
+}
+
+func (o *Overview) waitingIn(partition string) (count int) {
+	for i := range o.Jobs {
+		if job := &o.Jobs[i]; job.WaitsForRoom() && job.HoldsGPU() && slices.Contains(strings.Split(job.Partitions, ","), partition) {
+			count += job.Tasks()
+		}
+	}
+	return count
+}
+
+func (g *group) room() TypeRoom {
+	best, limit := g.largest(1, asItComes)
+	room := TypeRoom{Type: fleet.Text(g.gpuType), Larger: g.largerThan(best.Share, 1), isShared: len(g.kinds) > 0, Room: Room{
+		GPUs: len(g.spots), FreeGPUs: g.freeGPUs(), LargestShare: best.Share, GPUMemory: best.GPUMemory, CPUs: best.CPUs,
+		HostMemory: best.HostMemory, Option: best.Option, LimitedBy: fleet.Text(limit),
+	}}
+	if room.FreeGPUs == 0 {
+		return room
+	}
+	whole := needs{gres: "gpu", gpuType: g.gpuType, count: 1}
+	whole.cpus, whole.mib = g.host.forWholeGPU(shapeOf(g.spots[0].node, g.spots[0].gpu))
+	if q := g.limits.exceeded(whole); q == nil {
+		room.WholeOption = fleet.Text(g.option("gpu", 1))
+	} else if limit == "" {
+		room.LimitedBy = fleet.Text(describeQuota(*q))
+	}
+	return room
+}
+
+func (p *PartitionRoom) add(room TypeRoom) {
+	gpus, free := p.GPUs+room.GPUs, p.FreeGPUs+room.FreeGPUs
+	if len(p.Types) == 0 || room.LargestShare > p.LargestShare {
+		p.Room = room.Room
+	}
+	p.GPUs, p.FreeGPUs, p.Types = gpus, free, append(p.Types, room)
+}
+
+func (a *Avail) note(format string, args ...any) {
+	if note := fmt.Sprintf(format, args...); !slices.Contains(a.Notes, note) {
+		a.Notes = append(a.Notes, note)
+	}
+}
+
+func (a *Avail) noteOn(p slurm.Partition, asker Asker, room PartitionRoom) {
+	switch {
+	case !p.IsUp:
+		a.note("Partition %s is not up.", p.Name)
+	case !p.Admits(asker.Account, asker.QOS):
+		a.note("Partition %s is closed to account %s with QOS %s. To ask about others, use -A and -q.", p.Name, asker.Account, asker.QOS)
+	case room.WaitingJobs != nil && *room.WaitingJobs > 0 && room.LargestShare > 0:
+		a.note("Where jobs wait, a new one starts ahead of them only at Slurm's next backfill pass, usually within 30 s.")
+	}
+}
+
+func (a *Avail) noteOnNodes(o *Overview, nodes []*node) {
+	var unsure, silent []string
+	for _, n := range nodes {
+		if n.Offer == nil && (strings.Contains(n.GRES, "shard") || strings.Contains(n.GRES, "mps")) {
+			silent = append(silent, n.Name)
+		} else if n.unsure {
+			unsure = append(unsure, n.Name)
+		}
+	}
+	if len(silent) > 0 {
+		a.note("Shares on %s are left out, since cotenant has published nothing from there.", someOf(silent))
+	}
+	if len(unsure) > 0 {
+		a.note("There may be more room on %s, where jobs have started or ended since the last word from the node.", someOf(unsure))
+	}
+	if !o.SeesAllJobs {
+		a.note("Other users' jobs are hidden here. Slurm may be keeping some of this room for one that waits.")
+	}
+}
+
+// someOf names the first few of a list.
+func someOf(names []string) string {
+	const most = 3
+	if len(names) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
+	}
+	return strings.Join(names, ", ")
+}
+
+// Draw lays out a row for each partition and type of GPU.
+func (a Avail) Draw(s *text.Screen) {
+	if len(a.Partitions) == 0 {
+		s.Line("No partition that you may use has GPUs.")
+		return
+	}
+	var rows [][]string
+	var remarks []string
+	for _, p := range a.Partitions {
+		for _, t := range p.Types {
+			rows = append(rows, append([]string{text.Clean(p.Name), text.Word(t.Type), fmt.Sprintf("%d of %d", t.FreeGPUs, t.GPUs),
+				text.Or(p.WaitingJobs, func(count int) string { return text.Number(float64(count)) })}, t.shareCells(s)...))
+			place := strings.TrimSpace(p.Name + " " + string(t.Type))
+			for _, larger := range t.Larger {
+				remarks = append(remarks, fmt.Sprintf("%s also has room for %s", place, larger.Describe()))
+			}
+			if t.LimitedBy != "" {
+				remarks = append(remarks, fmt.Sprintf("%s has more room than you may use: %s.", place, t.LimitedBy))
+			}
+		}
+	}
+	s.Table([]string{"Partition", "GPU type", ">Free GPUs", ">Waiting", ">Largest share", ">GPU memory", ">CPUs", "Ask for it with"}, rows)
+	if remarks = append(remarks, a.Notes...); len(remarks) > 0 {
+		s.Line("")
+	}
+	for _, remark := range remarks {
+		s.Line("%s", text.Clean(remark)) // An option must stay on one line, to be copied.
+	}
+}
+
+func (t TypeRoom) shareCells(s *text.Screen) []string {
+	switch {
+	case t.LargestShare > 0:
+		return []string{text.Percent(t.LargestShare), text.Size(float64(*t.GPUMemory)), fmt.Sprint(*t.CPUs), s.Paint(text.Cyan, text.Clean(t.Option))}
+	case t.isShared:
+		return []string{"none", "", "", s.Paint(text.Cyan, text.Clean(t.WholeOption))}
+	default:
+		return []string{"not shared", "", "", s.Paint(text.Cyan, text.Clean(t.WholeOption))}
+	}
+}

@@ -1,0 +1,111 @@
+// Package overview answers a login node's questions about the whole cluster: where there is room, why
+// a job waits, and what runs where. It asks only Slurm, in a fixed number of calls, and so shows no
+// more than PrivateData allows.
+package overview
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"cotenant/agent/config"
+	"cotenant/agent/slurm"
+)
+
+// accountingTimeout keeps a slurmdbd that hangs from holding up answers that can do without it.
+const accountingTimeout = 3 * time.Second
+
+// Overview is the cluster at one moment, as one user may see it.
+type Overview struct {
+	Now          time.Time
+	Site         config.Config
+	Settings     map[string]string // slurmctld's
+	Nodes        []slurm.Node
+	Jobs         []slurm.Listed
+	Partitions   []slurm.Partition
+	Reservations []slurm.Reservation
+	// SeesAllJobs is false where PrivateData may have left some out.
+	SeesAllJobs bool
+}
+
+// Asker is who would submit a job, and the limits that they have.
+type Asker struct {
+	User, Account, QOS string
+	Quotas             []slurm.Quota
+}
+
+// Scope is how much Fetch reads.
+type Scope int
+
+// The scopes.
+const (
+	Running        Scope = iota // nodes and jobs
+	OpenPartitions              // also reservations, and the partitions that the caller may use
+	AllPartitions               // also the hidden ones
+)
+
+// Fetch makes its calls side by side: three for Running, and otherwise five.
+func Fetch(ctx context.Context, site config.Config, scope Scope) (*Overview, error) {
+	client, o := slurm.Client{BinDir: site.SlurmBinDir}, &Overview{Site: site}
+	var calls sync.WaitGroup
+	var errs [5]error
+	calls.Go(func() { o.Settings, errs[0] = client.Settings(ctx) })
+	calls.Go(func() { o.Nodes, errs[1] = client.Nodes(ctx) })
+	calls.Go(func() { o.Jobs, errs[2] = client.List(ctx) })
+	if scope != Running {
+		calls.Go(func() { o.Partitions, errs[3] = client.Partitions(ctx, scope == AllPartitions) })
+		calls.Go(func() { o.Reservations, errs[4] = client.Reservations(ctx) })
+	}
+	calls.Wait()
+	isRoot := os.Geteuid() == 0
+	if !isRoot && o.setting("PrivateData", "nodes") {
+		return nil, errors.New("this site's PrivateData=nodes hides its nodes from you, and with them their GPUs")
+	}
+	if err := cmp.Or(errs[:]...); err != nil {
+		return nil, fmt.Errorf("cannot ask Slurm: %w", err)
+	}
+	o.Now, o.SeesAllJobs = time.Now(), isRoot || !o.setting("PrivateData", "jobs")
+	return o, nil
+}
+
+// setting tells whether one of slurmctld's settings has a word in it.
+func (o *Overview) setting(name, word string) bool {
+	return strings.Contains(strings.ToLower(o.Settings[name]), word)
+}
+
+// Complete fills in the asker's default account and QOS, and their limits, in up to three calls. With an error, it
+// has done what it could.
+func (o *Overview) Complete(ctx context.Context, asker *Asker) (err error) {
+	if !o.setting("AccountingStorageType", "slurmdbd") {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, accountingTimeout)
+	defer cancel()
+	client := slurm.Client{BinDir: o.Site.SlurmBinDir}
+	if asker.Account == "" || asker.QOS == "" {
+		var account, qos string
+		account, qos, err = client.Defaults(ctx, asker.User)
+		asker.Account, asker.QOS = cmp.Or(asker.Account, account), cmp.Or(asker.QOS, qos)
+	}
+	if err == nil && asker.Account != "" && o.setting("AccountingStorageEnforce", "limits") {
+		asker.Quotas, err = client.Quotas(ctx, asker.User, asker.Account)
+	}
+	if err != nil {
+		return fmt.Errorf("the limits of your QOS and account may be left out: %w", err)
+	}
+	return nil
+}
+
+// hostsOf expands a list that Slurm has written, which is always well formed.
+func hostsOf(list string) []string {
+	if list != "" && !strings.ContainsAny(list, "[,") {
+		return []string{list}
+	}
+	hosts, _ := slurm.ExpandHosts(list)
+	return hosts
+}

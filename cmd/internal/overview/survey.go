@@ -1,0 +1,159 @@
+package overview
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"cotenant/agent/slurm"
+	"cotenant/cmd/text"
+)
+
+// survey sorts the nodes that a job may use by how near each comes to taking it.
+type survey struct {
+	largeEnough       int      // would take it if they were empty
+	room              []*node  // are open, and have its GPU or share free
+	ready, kept, away []string // have all that it needs; but others are to have them soon; but are closed
+
+	freeShares, mostOnOne, partlyFree, freeGPUs int // over the open nodes
+}
+
+func (o *Overview) survey(job *slurm.Listed, need needs, groups []*group, allowed func(*node) bool) (s survey) {
+	seen := map[*node]bool{}
+	for _, g := range groups {
+		for _, spot := range g.spots {
+			if n := spot.node; !seen[n] && allowed(n) {
+				seen[n] = true
+				s.add(n, need, n.isOpenTo(job.User), n.isFreeFor(job.Limit, o.Now))
+			}
+		}
+	}
+	return s
+}
+
+func (s *survey) add(n *node, need needs, isOpen, inTime bool) {
+	var most, mostFree int // in the job's own unit: whole GPUs on the node, or shares of one
+	for i := range n.gpus {
+		g := &n.gpus[i]
+		if need.gpuType != "" && !strings.EqualFold(g.Type, need.gpuType) {
+			continue
+		}
+		free := n.freeShares(g)
+		if need.gres != "gpu" {
+			most, mostFree = max(most, g.shares()), max(mostFree, free)
+		} else if most++; g.isFree() {
+			mostFree++
+		}
+		if isOpen && g.isFree() {
+			s.freeGPUs++
+		}
+		if isOpen && free > 0 {
+			s.freeShares, s.mostOnOne, s.partlyFree = s.freeShares+free, max(s.mostOnOne, free), s.partlyFree+1
+		}
+	}
+	if most >= need.count && need.cpus <= n.CPUs && need.mib <= n.MemoryMiB {
+		s.largeEnough++
+	}
+	if mostFree < need.count {
+		return
+	}
+	if isOpen {
+		s.room = append(s.room, n)
+	}
+	switch {
+	case !n.hasCPUs(need) || !n.hasMemory(need):
+	case !isOpen:
+		s.away = append(s.away, n.Name)
+	case !inTime:
+		s.kept = append(s.kept, n.Name)
+	default:
+		s.ready = append(s.ready, n.Name)
+	}
+}
+
+func (need needs) describe() string {
+	switch need.gres {
+	case "gpu":
+		return text.Count(need.count, "whole GPU")
+	case "mps":
+		return fmt.Sprintf("%d mps on one GPU", need.count)
+	default:
+		return text.Count(need.count, "shard") + " on one GPU"
+	}
+}
+
+func (s survey) verdict(job *slurm.Listed, need needs) (cause Cause, reason string) {
+	wants := "it needs " + need.describe()
+	if need.nodes > 1 {
+		wants += fmt.Sprintf(" on each of %d nodes", need.nodes)
+	}
+	switch {
+	case s.largeEnough < need.nodes:
+		return TooLarge, fmt.Sprintf("%s, with %s, and too few nodes that it may use have that even when empty. It will never start as it is", wants, need.describeHost())
+	case len(s.ready) >= need.nodes:
+		return s.despiteRoom(job)
+	case len(s.ready)+len(s.kept) >= need.nodes:
+		return Priority, fmt.Sprintf("there is room on %s, but a reservation or a job ahead of it will need that before its time limit would end", someOf(s.kept))
+	case len(s.room) >= need.nodes:
+		cause, reason = s.shortOfHost(need)
+	default:
+		cause, reason = s.shortOfGPUs(need, wants)
+	}
+	if len(s.ready)+len(s.kept)+len(s.away) >= need.nodes {
+		reason += fmt.Sprintf(". It would fit on %s, but Slurm has set that aside: reserved, planned for another job, or down", someOf(s.away))
+		if strings.HasPrefix(job.Reason, "ReqNodeNotAvail") || strings.HasPrefix(job.Reason, "Nodes required") {
+			cause = SetAside
+		}
+	}
+	return cause, reason
+}
+
+func (need needs) describeHost() string {
+	if need.mib == 0 {
+		return text.Count(need.cpus, "CPU")
+	}
+	return text.Count(need.cpus, "CPU") + " and " + text.Size(float64(need.mib)*(1<<20)) + " of host memory"
+}
+
+func (s survey) despiteRoom(job *slurm.Listed) (Cause, string) {
+	room := "there is room for it on " + someOf(s.ready)
+	switch job.Reason {
+	case "None":
+		return Priority, room + ", and Slurm has not looked at it yet"
+	case "Priority":
+		return Priority, room + ", but jobs ahead of it go first. Slurm's backfill starts it sooner if it would not delay them, which a short --time helps"
+	default:
+		return Other, room + " by its GPUs, CPUs and memory. It is about to start, or needs something else: Slurm's reason is " + job.Reason
+	}
+}
+
+func (s survey) shortOfHost(need needs) (Cause, string) {
+	withCPUs := slices.DeleteFunc(slices.Clone(s.room), func(n *node) bool { return !n.hasCPUs(need) })
+	if len(withCPUs) < need.nodes {
+		best := slices.MaxFunc(s.room, func(a, b *node) int { return a.FreeCPUs - b.FreeCPUs })
+		return Cores, fmt.Sprintf("it waits for cores, and not for a GPU. It needs %s, and of the nodes with room on a GPU, %s has the most free: %d",
+			text.Count(need.cpus, "CPU"), best.Name, best.FreeCPUs)
+	}
+	best := slices.MaxFunc(withCPUs, func(a, b *node) int { return a.FreeMemoryMiB - b.FreeMemoryMiB })
+	return HostMemory, fmt.Sprintf("it waits for host memory, and not for a GPU. It needs %s, and of the nodes with room on a GPU, %s has the most free: %s",
+		text.Size(float64(need.mib)*(1<<20)), best.Name, text.Size(float64(best.FreeMemoryMiB)*(1<<20)))
+}
+
+func (s survey) shortOfGPUs(need needs, wants string) (Cause, string) {
+	switch {
+	case len(s.room) > 0:
+		return Full, fmt.Sprintf("%s, and that is free only on %s", wants, text.Count(len(s.room), "node"))
+	case need.gres == "gpu" && s.freeGPUs >= need.count:
+		return Spread, fmt.Sprintf("%s on one node. %d are free, but they are spread over several nodes", wants, s.freeGPUs)
+	case need.gres == "gpu" && s.partlyFree > s.freeGPUs:
+		return Full, fmt.Sprintf("%s, with %d free. Shares hold a part of %s", wants, s.freeGPUs, text.Count(s.partlyFree-s.freeGPUs, "other"))
+	case need.gres == "gpu":
+		return Full, fmt.Sprintf("%s, with %d free", wants, s.freeGPUs)
+	case s.freeShares >= need.count:
+		return Spread, fmt.Sprintf("%s. %d are free, but they are spread over %d GPUs, and the most on one is %d", wants, s.freeShares, s.partlyFree, s.mostOnOne)
+	case s.freeShares > 0:
+		return Full, fmt.Sprintf("%s, and the most that is free on one is %d", wants, s.mostOnOne)
+	default:
+		return Full, wants + ", and every GPU that it may use is full"
+	}
+}

@@ -1,0 +1,197 @@
+package overview
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"cotenant/agent/share"
+	"cotenant/agent/slurm"
+	"cotenant/cmd/text"
+)
+
+// Cause tells scripts why a job waits.
+type Cause string
+
+// The causes.
+const (
+	Held       Cause = "held"
+	Dependency Cause = "dependency"
+	BeginTime  Cause = "begin_time"
+	Limit      Cause = "limit"
+	TooLarge   Cause = "too_large"
+	Full       Cause = "full"
+	Spread     Cause = "spread"
+	NoMIGPlace Cause = "mig_place"
+	Cores      Cause = "cores"
+	HostMemory Cause = "host_memory"
+	SetAside   Cause = "nodes_set_aside"
+	Priority   Cause = "priority"
+	Other      Cause = "other"
+)
+
+// Wait is why a job has not started, and what would.
+type Wait struct {
+	SlurmReason   string     `json:"slurm_reason"`
+	Cause         Cause      `json:"cause"`
+	Reason        string     `json:"reason"`
+	ExpectedStart *time.Time `json:"expected_start"` // Slurm's estimate
+	WouldStart    []Choice   `json:"would_start_now"`
+}
+
+// WaitsForMIG tells whether a node has said that the job has no place for its MIG instance. Slurm may call such a job running.
+func WaitsForMIG(job *slurm.Listed) bool {
+	return strings.HasPrefix(job.OurRemark(), "waiting for")
+}
+
+// Why explains a job that is pending, or that WaitsForMIG. excluded is its --exclude.
+func (o *Overview) Why(job *slurm.Listed, asker Asker, excluded string) Wait {
+	w := Wait{SlurmReason: job.Reason, WouldStart: []Choice{}}
+	if job.Pending() && job.Start.After(o.Now) {
+		w.ExpectedStart = &job.Start
+	}
+	if w.Cause, w.Reason = o.byOwnTerms(job); w.Cause != "" {
+		return w
+	}
+	need, nodes, allowed := o.needsOf(job), o.gpuNodes(job.JobID), allowedFor(job, excluded)
+	var own, others []*group
+	for _, p := range o.Partitions {
+		for _, g := range o.groupsIn(p, nodes, asker, allowed) {
+			if slices.Contains(strings.Split(job.Partitions, ","), p.Name) && (need.gpuType == "" || strings.EqualFold(need.gpuType, g.gpuType)) {
+				own = append(own, g)
+			} else {
+				others = append(others, g)
+			}
+		}
+	}
+	if len(own) > 0 && len(own[0].kinds) > 0 && need.gres != "gpu" {
+		need.perGPU = own[0].kinds[0].perGPU
+	}
+	if w.Cause, w.Reason = byLimit(job, need, own); WaitsForMIG(job) {
+		w.Cause, w.Reason = NoMIGPlace, "no GPU in MIG mode that it was given has had a free place for an instance of its size, "+
+			"though enough shards were free. Its node says: "+job.OurRemark()
+	} else if w.Cause == "" {
+		w.Cause, w.Reason = o.survey(job, need, own, allowed).verdict(job, need)
+	}
+	if need.nodes == 1 && !strings.Contains(job.DisplayID, "+") {
+		w.WouldStart = wouldStart(need, own, others)
+	}
+	return w
+}
+
+// byOwnTerms covers the jobs that wait for something other than room.
+func (o *Overview) byOwnTerms(job *slurm.Listed) (Cause, string) {
+	release := "`scontrol release " + strings.Split(job.DisplayID, "_[")[0] + "`"
+	switch reason := job.Reason; {
+	case reason == "JobHeldUser":
+		return Held, "it is on hold. " + release + " lets it go"
+	case reason == "JobHeldAdmin":
+		return Held, "an admin has put it on hold"
+	case strings.Contains(reason, "requeued held") || reason == "JobHoldMaxRequeue":
+		return Held, "Slurm put it on hold after a start that failed. " + release + " tries again"
+	case WaitsForMIG(job):
+		return "", ""
+	case reason == "Dependency":
+		return Dependency, "it depends on other jobs: " + job.Dependency
+	case reason == "DependencyNeverSatisfied":
+		return Dependency, "it will never start, since a job that it depends on has ended in another way: " + job.Dependency
+	case reason == "BeginTime" && job.Marks.HeldUntil.After(o.Now):
+		return BeginTime, "cotenant is choosing a node for it, which takes a few seconds"
+	case reason == "BeginTime":
+		return BeginTime, "it may not start before " + text.Time(job.Eligible)
+	case reason == "JobArrayTaskLimit":
+		return Limit, "its array runs as many tasks at once as its own limit, the number after %, allows"
+	case reason == "PartitionTimeLimit":
+		return Limit, "its time limit is longer than its partition allows. Ask for less with --time"
+	case reason == "PartitionDown" || reason == "PartitionInactive":
+		return SetAside, "its partition is not up"
+	case job.Reservation != "":
+		return Other, "it waits for its reservation, " + job.Reservation + ", or for room in that"
+	case !job.HoldsGPU():
+		return Other, "Slurm's reason is " + reason
+	default:
+		return "", ""
+	}
+}
+
+func (o *Overview) needsOf(job *slurm.Listed) needs {
+	need := needs{gres: "gpu", gpuType: job.GPUType, count: job.GPUs, cpus: (job.CPUs + job.NodeCount - 1) / job.NodeCount, nodes: job.NodeCount}
+	if job.Shards > 0 {
+		need.gres, need.count = "shard", job.Shards
+	} else if job.MPS > 0 {
+		need.gres, need.count = "mps", job.MPS
+	}
+	if o.setting("SelectTypeParameters", "memory") {
+		need.mib = int(job.Memory/share.MiB) / job.NodeCount
+	}
+	return need
+}
+
+// allowedFor applies a job's --nodelist, --exclude and --constraint. Only Slurm can judge a constraint with brackets or counts.
+func allowedFor(job *slurm.Listed, excluded string) func(*node) bool {
+	required, barred := hostsOf(job.Required), hostsOf(excluded)
+	return func(n *node) bool {
+		lacks := func(feature string) bool { return !slices.Contains(strings.Split(n.Features, ","), feature) }
+		meets := func(all string) bool {
+			return !slices.ContainsFunc(strings.FieldsFunc(all, func(r rune) bool { return r == '&' || r == ',' }), lacks)
+		}
+		return (len(required) < job.NodeCount || slices.Contains(required, n.Name)) && !slices.Contains(barred, n.Name) &&
+			(strings.ContainsAny(job.Features, "[(*") || slices.ContainsFunc(strings.Split(job.Features, "|"), meets))
+	}
+}
+
+func byLimit(job *slurm.Listed, need needs, own []*group) (Cause, string) {
+	if len(own) > 0 && !slices.ContainsFunc(own, func(g *group) bool { return g.limits.exceeded(need) == nil }) {
+		q := *own[0].limits.exceeded(need)
+		reason := describeQuota(q)
+		if q.TRES != slurm.Jobs {
+			reason += ", and this job needs " + amountOf(q, need.of(q))
+		}
+		if need.of(q) > q.Most {
+			return Limit, reason + ". It will never start as it is"
+		}
+		return Limit, reason + ". It can start when enough of those jobs have ended"
+	}
+	for prefix, owner := range map[string]string{"QOS": "QOS " + job.QOS, "Assoc": "account " + job.Account, "Max": "QOS " + job.QOS} {
+		if strings.HasPrefix(job.Reason, prefix) {
+			return Limit, fmt.Sprintf("a limit of %s holds it back, which Slurm calls %s", owner, job.Reason)
+		}
+	}
+	return "", ""
+}
+
+// wouldStart lists the largest requests, up to the job's own, that would start in its place, and then the places where its own would.
+func wouldStart(need needs, own, others []*group) []Choice {
+	most := 1.0
+	if need.gres != "gpu" && need.perGPU > 0 {
+		most = min(float64(need.count)/float64(need.perGPU), 1)
+	}
+	choices, best := []Choice{}, 0.0
+	for _, g := range own {
+		give := asItComes
+		// A job that chose its own cores or host memory must be told to change those too.
+		if len(g.kinds) > 0 {
+			if cpus, mib := g.host.forShare(need.count, g.kinds); need.gres == "gpu" || need.cpus > cpus || need.mib > mib {
+				give = lessHost
+			}
+		}
+		usual, _ := g.largest(most, give)
+		for _, c := range append([]Choice{usual}, g.largerThan(usual.Share, most)...) {
+			if c.Share > best {
+				choices, best = append(choices, c), c.Share
+			}
+		}
+	}
+	const mostChoices = 4
+	for _, g := range others {
+		elsewhere := *g
+		elsewhere.partition.IsDefault = false // The job's own script may name another.
+		if c, _ := elsewhere.largest(most, asItComes); c.Share == most && best < most {
+			choices = append(choices, c)
+		}
+	}
+	slices.SortStableFunc(choices, func(a, b Choice) int { return cmp.Compare(b.Share, a.Share) })
+	return choices[:min(len(choices), mostChoices)]
+}
