@@ -222,7 +222,9 @@ function cotenant.around(site_submit, table_path, pack_dir)
 	local current_table, site_modify, modifying = watch_table(table_path or DEFAULT_TABLE), rawget(_G, "slurm_job_modify") or accept, false
 	rawset(_G, "slurm_job_modify", function(change, record, partitions, uid)
 		modifying = true -- some sites pass each change to slurm_job_submit, though it is no new job
-		local ran, verdict = pcall(site_modify, change, record, partitions, uid)
+		-- The site may refuse a node's update of a running job's figures, but must not make more of it, such as a new time limit.
+		local is_live = (change.admin_comment or ""):find("[cotenant-live: ", 1, true)
+		local ran, verdict = pcall(site_modify, is_live and setmetatable({}, { __index = change }) or change, record, partitions, uid)
 		modifying = false
 		local ok, problem = pcall(check_change, change, record, partitions, current_table(), uid ~= 0 and uid == record.user_id)
 		if not ok and type(problem) == "table" then

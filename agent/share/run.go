@@ -40,8 +40,10 @@ type Run struct {
 	Allocations []Allocation `json:"allocations"` // one per GPU; a share job has exactly one
 	Usage       Usage        `json:"usage"`
 	Notes       []Note       `json:"notes"`
-	Sizing      Sizing       `json:"sizing,omitzero"`
-	Outcome     Outcome      `json:"outcome,omitempty"`
+	// AsOf is when a running job's node sent this record through Slurm. It is zero in any other record.
+	AsOf    time.Time `json:"as_of,omitzero"`
+	Sizing  Sizing    `json:"sizing,omitzero"`
+	Outcome Outcome   `json:"outcome,omitempty"`
 }
 
 // Cap says whether a job can use more compute than its share while neighbours idle.

@@ -55,6 +55,29 @@ func (c Client) List(ctx context.Context, ids ...string) ([]Listed, error) {
 	if len(ids) > 0 {
 		args = []string{"--jobs=" + strings.Join(ids, ",")}
 	}
+	return c.list(ctx, args...)
+}
+
+// Find is List for one job and the rest of its array, also once they have ended, for as long as slurmctld keeps them.
+func (c Client) Find(ctx context.Context, job JobRef) ([]Listed, error) {
+	return c.list(ctx, "--states=all", fmt.Sprint("--jobs=", job.Number))
+}
+
+// ExclusionOf gives a pending job's --exclude, which older releases of squeue do not show beside the other columns.
+func (c Client) ExclusionOf(ctx context.Context, id uint32) (string, error) {
+	text, err := c.run(ctx, "squeue", "--local", "--noheader", "--all", "--states=PENDING", fmt.Sprint("--jobs=", id), "--format=%A %x")
+	for line := range strings.Lines(text) {
+		if list, found := strings.CutPrefix(line, fmt.Sprint(id, " ")); found {
+			return strings.TrimSpace(list), nil
+		}
+	}
+	if isNoJob(err) {
+		return "", nil
+	}
+	return "", err
+}
+
+func (c Client) list(ctx context.Context, args ...string) ([]Listed, error) {
 	var jobs []Listed
 	err := c.eachRow(ctx, listedColumns, args, func(row fields) error {
 		queued, err := row.queued()

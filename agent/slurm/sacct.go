@@ -22,6 +22,8 @@ const sacctFields = "JobID,JobIDRaw,JobName,%s,Cluster,User,Account,Partition,QO
 type SacctQuery struct {
 	Jobs            []string
 	Users, Accounts []string
+	Nodes           []string
+	Name            string // The caller must check it, since one that sacct would misread is not passed on.
 	Since, Until    time.Time
 	Window          time.Duration // the longest period to ask for at once; 0 for as long as slurmdbd allows
 	Steps           bool          // Read steps too, as is done for named jobs.
@@ -49,6 +51,12 @@ func (q SacctQuery) arguments(commentField string) []string {
 	}
 	if len(q.Accounts) > 0 {
 		args = append(args, "--accounts="+strings.Join(q.Accounts, ","))
+	}
+	if len(q.Nodes) > 0 {
+		args = append(args, "--nodelist="+strings.Join(q.Nodes, ","))
+	}
+	if q.Name != "" && !strings.ContainsAny(q.Name, ",\"'\\\x00") {
+		args = append(args, "--name="+q.Name)
 	}
 	if !q.Since.IsZero() {
 		args = append(args, "--starttime="+q.Since.Local().Format(layout))

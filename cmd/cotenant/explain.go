@@ -3,10 +3,8 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -14,6 +12,7 @@ import (
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 	"cotenant/cmd/fleet"
+	"cotenant/cmd/internal/overview"
 	"cotenant/cmd/text"
 )
 
@@ -30,26 +29,28 @@ type explanation struct {
 	Busy        *float64           `json:"expected_gpu_busy"`
 	Bursty      *bool              `json:"expected_bursty"`
 	Allocations []share.Allocation `json:"allocations"`
+	Waiting     *overview.Wait     `json:"waiting"` // null for a job that has started
 
 	marksKnown bool
 }
 
 func explainCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "explain JOBID",
-		Short: "Say why a job got its share, its node and its mode",
-		Long: `Say why a job got its share, its node and its mode. The job may be pending, running or ended.
+		Use:   "explain [JOBID]",
+		Short: "Say why a job waits, or why it got its share, its node and its mode",
+		Long: `Say why a job waits and what would start at once, or why it got its share, its node and its mode.
+The job may be pending, running or ended. Inside a job you may leave the id out.
 
 Without accounting, the reasons for the share and the node last only as long as squeue knows the job.`,
 		Example:           "  cotenant explain 41\n  cotenant explain 41_3 --json",
 		ValidArgsFunction: completeJobID,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			ids, err := fleet.ParseIDs(strings.Join(args, ","))
+			ids, err := namedJobs("explain", args, false)
 			if err != nil {
 				return err
 			}
-			if len(ids) > 1 || ids[0].All {
-				return errors.New("explain takes one job id, as in `cotenant explain 41`")
+			if len(ids) > 1 {
+				ids, _ = namedJobs("explain", args, true) // An array's pending tasks wait as one job.
 			}
 			result, err := explain(cmd.Context(), liveSource(cmd), ids[0])
 			if err != nil {
@@ -65,15 +66,14 @@ Without accounting, the reasons for the share and the node last only as long as 
 func explain(ctx context.Context, source *fleet.Source, id fleet.ID) (explanation, error) {
 	client := slurm.Client{BinDir: source.Site.SlurmBinDir}
 	e := explanation{DisplayID: id.Display, Allocations: []share.Allocation{}}
-	queue, _ := client.Queued(ctx, id.Display) // the records may answer where slurmctld does not
-	if at := slices.IndexFunc(queue, func(job slurm.Queued) bool {
-		return job.DisplayID == id.Display || id.Plain() && job.JobID == id.Number
-	}); at >= 0 {
+	id.All = false
+	queue, _ := client.Find(ctx, id.JobRef) // the records may answer where slurmctld does not
+	if at := slices.IndexFunc(queue, func(job slurm.Listed) bool { return job.Is(id.JobRef) && (job.HoldsGPU() || job.Pending()) }); at >= 0 {
 		job := queue[at]
 		e.JobID, e.State = &job.JobID, fleet.Text(job.State)
 		e.add(job.Marks)
-		if job.Pending() {
-			return e, nil
+		if job.Pending() || overview.WaitsForMIG(&job) {
+			return e, e.addWait(ctx, source, job)
 		}
 	}
 	runs, err := source.Find(ctx, id)
@@ -96,6 +96,20 @@ func explain(ctx context.Context, source *fleet.Source, id fleet.ID) (explanatio
 	return e, nil
 }
 
+func (e *explanation) addWait(ctx context.Context, source *fleet.Source, job slurm.Listed) error {
+	cluster, err := overview.Fetch(ctx, siteSettings(), overview.AllPartitions)
+	if err != nil {
+		return err
+	}
+	asker := overview.Asker{User: job.User, Account: job.Account, QOS: job.QOS}
+	if err := cluster.Complete(ctx, &asker); err != nil {
+		source.Warn(err.Error())
+	}
+	excluded, err := slurm.Client{BinDir: source.Site.SlurmBinDir}.ExclusionOf(ctx, job.JobID)
+	e.Waiting = new(cluster.Why(&job, asker, excluded))
+	return err
+}
+
 func (e *explanation) add(marks slurm.Marks) {
 	e.marksKnown, e.Size, e.GPUType = true, fleet.Text(marks.Size), fleet.Text(marks.MIG)
 	if marks.Use != nil {
@@ -113,7 +127,9 @@ func (e explanation) draw(screen *text.Screen) {
 	say := func(topic, sentence string) {
 		screen.Paragraph(screen.Paint(text.Dim, fmt.Sprintf("  %-9s", topic)), text.Clean(sentence)+".")
 	}
-	if e.marksKnown {
+	if e.Waiting != nil {
+		e.drawWait(screen, say)
+	} else if e.marksKnown {
 		say("Share", cmp.Or(string(e.Size), "as the job asked"))
 		say("History", e.history())
 		say("Node", e.node())
@@ -124,11 +140,43 @@ func (e explanation) draw(screen *text.Screen) {
 		say("GPU", "one in MIG mode, since "+string(e.GPUType))
 	}
 	for _, held := range e.Allocations {
-		say("Mode", fmt.Sprintf("%s on %s, with %s of the GPU and up to %s of its compute: %s", held.Mode, held.Node,
-			text.Percent(held.Share), text.Percent(held.ComputeLimit), cmp.Or(held.Reason, "the reason was not kept")))
+		say("Mode", fmt.Sprintf("%s on %s, with %s: %s", held.Mode, held.Node, describeTerms(held), cmp.Or(held.Reason, "the reason was not kept")))
 	}
-	if e.State == "PENDING" {
-		say("Mode", "not set until the job starts")
+}
+
+// drawWait leaves out the choices that cotenant has not made.
+func (e explanation) drawWait(screen *text.Screen, say func(topic, sentence string)) {
+	wait := e.Waiting
+	say("Waiting", wait.Reason)
+	if wait.ExpectedStart != nil && wait.Cause != overview.BeginTime {
+		say("Expected", "Slurm's estimate of its start is "+text.Time(*wait.ExpectedStart))
+	}
+	if e.Size != "" {
+		say("Share", string(e.Size))
+	}
+	if e.Busy != nil {
+		say("History", e.history())
+	}
+	if e.Steering != "" {
+		say("Node", e.node())
+	}
+	if len(wait.WouldStart) > 0 {
+		screen.Line("")
+		screen.Line("%s", screen.Paint(text.Bold, "Submitted in its place, this would start now"))
+	}
+	for _, choice := range wait.WouldStart {
+		screen.Line("  %s", text.Clean(choice.Describe()))
+	}
+}
+
+func describeTerms(held share.Allocation) string {
+	switch {
+	case held.Mode == share.Guest:
+		return "only the time that others leave idle"
+	case held.ComputeLimit == held.Share || held.ComputeLimit == 1:
+		return text.GPUs(held.Share)
+	default:
+		return fmt.Sprintf("%s, and a limit of %s of its compute", text.GPUs(held.Share), text.Percent(held.ComputeLimit))
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 
 func commands() []*cobra.Command {
 	return []*cobra.Command{
+		availCommand(),
 		reportCommand(),
 		explainCommand(),
 		jobsCommand(),
@@ -49,8 +50,9 @@ func rootCommand() *cobra.Command {
 		Short: "See what jobs on shared GPUs use, and what to ask for next time",
 		Long: `See what jobs on shared GPUs use, and what to ask for next time.
 
-Records come from sacct, from the agent on this host, or from a saved dump of sacct (--from).`,
-		Example: `  sbatch --gres=shard:2 train.sh
+Figures come from Slurm, from the agent on this host, or from a saved dump of sacct (--from).`,
+		Example: `  cotenant avail
+  sbatch --gpu-share=25% train.sh
   cotenant report 41
   cotenant summary -S now-7days --html week.html`,
 		SilenceUsage:  true,

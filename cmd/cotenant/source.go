@@ -17,11 +17,20 @@ import (
 	"cotenant/cmd/text"
 )
 
-// liveSource reads sacct and this host's agents.
+// queueTimeout is how long to wait for slurmctld where the records can answer without it.
+const queueTimeout = 5 * time.Second
+
+func siteSettings() config.Config {
+	settings, _ := config.Load(site.Path()) // The agent reports what is wrong with the file, and the defaults serve here.
+	settings.Settings = site.Load(site.Path())
+	return settings
+}
+
+// liveSource reads Slurm and this host's agents.
 func liveSource(cmd *cobra.Command) *fleet.Source {
-	settings, _ := config.Load(site.Path()) // the agent reports what is wrong with the file; the default field serves
+	settings := siteSettings()
 	return &fleet.Source{
-		Site: site.Load(site.Path()), CommentField: settings.Accounting.Field, Now: time.Now(),
+		Site: settings.Settings, CommentField: settings.Accounting.Field, Now: time.Now(),
 		Warn: func(message string) { complain(cmd.ErrOrStderr(), message) },
 	}
 }

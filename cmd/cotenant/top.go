@@ -20,6 +20,10 @@ import (
 
 const (
 	minInterval = 100 * time.Millisecond
+	// Each frame of the cluster costs slurmctld as much as an sinfo and an squeue.
+	clusterInterval, minClusterInterval = 30 * time.Second, 5 * time.Second
+
+	pageLines = 20
 
 	// The second screen, with no cursor and no wrapping of long lines.
 	enterScreen = "\x1b[?1049h\x1b[?25l\x1b[?7l"
@@ -29,38 +33,45 @@ const (
 func topCommand() *cobra.Command {
 	var once bool
 	var every string
+	var view viewFlags
 	cmd := &cobra.Command{
 		Use:   "top",
-		Short: "Watch this node's GPUs and jobs",
-		Long: `Watch each of this node's GPUs, its jobs and its MIG layout. Press j and k to scroll, and q to quit.
+		Short: "Watch the GPUs and their jobs",
+		Long: `Watch each GPU, its jobs and its MIG layout. Press j, k, space and b to scroll, and q to quit.
 
-With --once or --json, or when the output is not a terminal, it prints one frame.`,
+With --once or --json, or when the output is not a terminal, it prints one frame.
+
+` + whereStatusReads,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			interval, err := share.ParseDuration(every)
 			if err != nil {
 				return fmt.Errorf("--interval: %w", err)
 			}
-			source := liveSource(cmd)
-			nodes, err := source.Statuses(cmd.Context())
+			status, err := view.read(cmd.Context(), liveSource(cmd))
 			if err != nil {
 				return err
 			}
 			if once || wantsJSON(cmd) || !text.IsTerminal(cmd.OutOrStdout()) {
-				status := report.NewStatus(nodes)
 				return show(cmd, status, func(s *text.Screen) { status.DrawTop(s, nil) })
 			}
-			watch(cmd, max(interval, minInterval))
+			if status.IsThroughSlurm() && cmd.Flags().Changed("interval") {
+				interval = max(interval, minClusterInterval)
+			} else if status.IsThroughSlurm() {
+				interval = clusterInterval
+			}
+			watch(cmd, &view, status, max(interval, minInterval))
 			return nil
 		},
 	}
 	cmd.Flags().BoolVar(&once, "once", false, "print one frame and exit")
-	cmd.Flags().StringVarP(&every, "interval", "d", "1s", "the `TIME` between frames")
+	cmd.Flags().StringVarP(&every, "interval", "d", "1s", "the `TIME` between frames; for the cluster it is 30s unless given, and at least 5s")
+	view.add(cmd)
 	addJSONFlag(cmd)
 	return cmd
 }
 
-func watch(cmd *cobra.Command, interval time.Duration) {
+func watch(cmd *cobra.Command, view *viewFlags, status report.Status, interval time.Duration) {
 	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
 	keys := make(chan byte, 16)
@@ -74,16 +85,16 @@ func watch(cmd *cobra.Command, interval time.Duration) {
 	ticker := time.NewTicker(interval)
 	defer ticker.Stop()
 	history := report.History{}
-	lines, first := frame(ctx, cmd, history), 0
+	lines, first := frame(newScreen(cmd), status, history), 0
 	for {
 		first = paint(lines, first)
 		select {
 		case <-ctx.Done():
 			return
 		case <-ticker.C:
-			lines = frame(ctx, cmd, history)
+			lines = nextFrame(ctx, cmd, view, history)
 		case key := <-keys:
-			first += map[byte]int{'j': 1, 'B': 1, 'k': -1, 'A': -1}[key] // the arrows end in B and A
+			first += map[byte]int{'j': 1, 'B': 1, 'k': -1, 'A': -1, ' ': pageLines, 'b': -pageLines}[key] // the arrows end in B and A
 		}
 	}
 }
@@ -98,17 +109,20 @@ func readKeys(keys chan<- byte, quit func()) {
 	}
 }
 
-// frame shows what went wrong in place of the GPUs, so that the view outlasts a restart of the agent.
-func frame(ctx context.Context, cmd *cobra.Command, history report.History) []string {
+// nextFrame shows what went wrong in place of the GPUs, so that the view outlasts a restart of the agent.
+func nextFrame(ctx context.Context, cmd *cobra.Command, view *viewFlags, history report.History) []string {
 	screen := newScreen(cmd)
 	source := liveSource(cmd)
 	source.Warn = func(message string) { screen.Line("%s", screen.Paint(text.Yellow, text.Clean(message))) }
-	nodes, err := source.Statuses(ctx)
+	status, err := view.read(ctx, source)
 	if err != nil {
 		cause, _, _ := strings.Cut(err.Error(), "\n")
 		source.Warn(cause + "; trying again")
 	}
-	status := report.NewStatus(nodes)
+	return frame(screen, status, history)
+}
+
+func frame(screen *text.Screen, status report.Status, history report.History) []string {
 	history.Add(status)
 	status.DrawTop(screen, history)
 	return strings.Split(strings.TrimSuffix(screen.String(), "\n"), "\n")

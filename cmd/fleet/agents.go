@@ -17,7 +17,8 @@ import (
 
 const callTimeout = 10 * time.Second
 
-var errNoAgent = errors.New("there is no agent")
+// ErrNoAgent marks a host on which no agent listens, such as a login node.
+var ErrNoAgent = errors.New("there is no agent")
 
 // agent is one that has answered.
 type agent struct {
@@ -67,7 +68,7 @@ func (s *Source) findAgents(ctx context.Context) (agents []agent, failures []err
 		case err == nil && reply.Status != nil:
 			agents = append(agents, agent{socket: socket, status: *reply.Status})
 		case errors.Is(err, fs.ErrNotExist):
-			failures = append(failures, fmt.Errorf("%w at %s", errNoAgent, socket))
+			failures = append(failures, fmt.Errorf("%w at %s", ErrNoAgent, socket))
 		case errors.Is(err, api.ErrDown):
 			failures = append(failures, fmt.Errorf("the agent at %s does not answer", socket))
 		default:
@@ -81,8 +82,7 @@ func (s *Source) findAgents(ctx context.Context) (agents []agent, failures []err
 func (s *Source) Statuses(ctx context.Context) ([]share.Status, error) {
 	agents, failures := s.findAgents(ctx)
 	if len(agents) == 0 {
-		return nil, fmt.Errorf("%w\nThis command reads the agent of the host that it runs on. Run it on a GPU node (ssh NODE, or\n"+
-			"srun --jobid=JOBID --overlap), or start cotenantd. From any host, try: cotenant jobs", errors.Join(failures...))
+		return nil, fmt.Errorf("%w\nStart cotenantd, or add --all to see what the nodes last told Slurm", errors.Join(failures...))
 	}
 	s.warnOf(failures)
 	statuses := make([]share.Status, len(agents))
@@ -95,7 +95,7 @@ func (s *Source) Statuses(ctx context.Context) ([]share.Status, error) {
 // warnOf passes over a missing socket, which is the usual thing on a login node.
 func (s *Source) warnOf(failures []error) {
 	for _, failure := range failures {
-		if !errors.Is(failure, errNoAgent) && !errors.Is(failure, slurm.ErrNoAccounting) {
+		if !errors.Is(failure, ErrNoAgent) && !errors.Is(failure, slurm.ErrNoAccounting) {
 			s.warn(failure.Error() + "; what only it knows is left out")
 		}
 	}

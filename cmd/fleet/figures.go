@@ -46,7 +46,7 @@ func (j Job) Figures() Figures {
 		launched := slices.ContainsFunc(j.Runs, func(run share.Run) bool { return orZero(run.Usage.Kernels).Launches > 0 })
 		if usage.GPUBusy.Peak > 0 || launched {
 			figures.Idle = new(false)
-		} else if j.Complete() && j.Elapsed != nil && advice.Covers(usage.GPUBusy, *j.Elapsed) {
+		} else if j.Complete() && j.Elapsed != nil && advice.Covers(usage.GPUBusy, *j.MeasuredSeconds()) {
 			figures.Idle = new(true)
 		}
 	}
@@ -58,14 +58,15 @@ func (j Job) CoverageOf(series *share.Stat) *float64 {
 	if series == nil {
 		return new(0.0)
 	}
-	if j.Elapsed == nil {
+	length := j.MeasuredSeconds()
+	if length == nil {
 		return nil
 	}
 	nodes := 1.0
 	if len(j.Runs) > 0 {
 		nodes = float64(len(j.Runs)) / float64(len(j.Runs)+len(j.MissingNodes))
 	}
-	return new(min(series.Seconds/max(*j.Elapsed, 1e-3), 1) * nodes)
+	return new(min(series.Seconds/max(*length, 1e-3), 1) * nodes)
 }
 
 // MemoryHeld is an allocation's limit, or else its share of the card.

@@ -18,6 +18,11 @@ type Filter struct {
 	Detail bool
 	// Steps asks sacct for jobs' steps too, which hold Slurm's own figures of GPU use.
 	Steps bool
+	// Running asks squeue for the figures that running jobs' nodes have published.
+	Running bool
+	Name    string
+	// Nodes spares sacct work. Jobs of other nodes may still come.
+	Nodes []string
 }
 
 // ID selects one job, or with All every task of an array or part of a heterogeneous job.
@@ -48,6 +53,7 @@ func (f Filter) Matches(job Job) bool {
 		end = new(job.Start.Add(time.Duration(*job.Elapsed * float64(time.Second))))
 	}
 	return among(f.Users, job.User) && among(f.Accounts, job.Account) && among(f.Partitions, job.Partition) &&
+		(f.Name == "" || f.Name == string(job.Name)) &&
 		(len(f.IDs) == 0 || slices.ContainsFunc(f.IDs, func(id ID) bool { return id.matches(job) })) &&
 		(f.Since.IsZero() || end == nil || !end.Before(f.Since)) &&
 		(f.Until.IsZero() || job.Start == nil || job.Start.Before(f.Until))
@@ -69,7 +75,7 @@ func (f Filter) agentQuery() share.Query {
 }
 
 func (f Filter) sacctQuery() slurm.SacctQuery {
-	query := slurm.SacctQuery{Users: f.Users, Accounts: f.Accounts, Since: f.Since, Until: f.Until, Steps: f.Steps}
+	query := slurm.SacctQuery{Users: f.Users, Accounts: f.Accounts, Since: f.Since, Until: f.Until, Steps: f.Steps, Name: f.Name, Nodes: f.Nodes}
 	for _, id := range f.IDs {
 		query.Jobs = append(query.Jobs, id.Display)
 	}

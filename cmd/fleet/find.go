@@ -24,7 +24,7 @@ func (s *Source) Find(ctx context.Context, id ID) ([]Job, error) {
 	deadline := time.Now().Add(settleTime)
 	for {
 		var runs []Job
-		if err := s.Each(ctx, Filter{IDs: []ID{id}, Detail: true}, func(job Job) { runs = append(runs, job) }); err != nil {
+		if err := s.Each(ctx, Filter{IDs: []ID{id}, Detail: true, Running: true}, func(job Job) { runs = append(runs, job) }); err != nil {
 			return nil, err
 		}
 		slices.SortFunc(runs, Compare)
@@ -82,10 +82,9 @@ func (s *Source) runsOrWhyNone(id ID, runs []Job, state string) ([]Job, error) {
 	case s.Dump != nil:
 		return nil, fmt.Errorf("%s has no job %s that held a GPU or a share", s.DumpName, id.Display)
 	case state == "PENDING" || state == "CONFIGURING":
-		return nil, fmt.Errorf("job %s has not started yet", id.Display)
+		return nil, fmt.Errorf("job %s has not started yet: `cotenant explain %[1]s` says why", id.Display)
 	case state == string(Running):
-		return nil, fmt.Errorf("job %s is running, and nothing here says that it holds a GPU or a share.\n"+
-			"If it does, run this on its node: srun --jobid=%[1]s --overlap cotenant report %[1]s", id.Display)
+		return nil, fmt.Errorf("job %s is running, but holds no GPU and no share of one", id.Display)
 	case s.LocalOnly:
 		return nil, fmt.Errorf("this host has no record of a job %s that held a GPU or a share, and sacct is not available.\n"+
 			"If the job had one, run this on the node that it ran on; `cotenant jobs` lists the jobs known here", id.Display)

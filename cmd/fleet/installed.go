@@ -24,7 +24,7 @@ func (s *Source) Installed(ctx context.Context, partitions []string) (Installed,
 			names = append(names, agent.status.Node)
 		}
 		if len(names) == 0 {
-			return Installed{}, errNoAgent
+			return Installed{}, ErrNoAgent
 		}
 	}
 	nodes, err := slurm.Client{BinDir: s.Site.SlurmBinDir}.Nodes(ctx, names...)

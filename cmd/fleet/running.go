@@ -39,9 +39,7 @@ func (r *runningJobs) list(ctx context.Context) map[uint32]*slurm.Listed {
 	listed, _ := slurm.Client{BinDir: r.source.Site.SlurmBinDir}.List(ctx, slices.Compact(ids)...) // The records answer without it.
 	r.jobs = map[uint32]*slurm.Listed{}
 	for i := range listed {
-		if !listed[i].Pending() {
-			r.jobs[listed[i].JobID] = &listed[i]
-		}
+		r.jobs[listed[i].JobID] = &listed[i]
 	}
 	return r.jobs
 }
@@ -50,27 +48,24 @@ func (r *runningJobs) list(ctx context.Context) map[uint32]*slurm.Listed {
 func (r *runningJobs) add(ctx context.Context, record *slurm.Record, runs []share.Run) {
 	started := !record.Start.IsZero() && record.State != "PENDING"
 	r.hadRecords = r.hadRecords || started && !mayRunAgain(record.State)
-	if started && record.End.IsZero() && len(runs) == 0 {
-		if job := r.list(ctx)[record.JobID]; job != nil {
+	if started && record.End.IsZero() {
+		if job := r.list(ctx)[record.JobID]; job != nil && len(runs) == 0 {
 			runs = r.runsOf(job)
 		}
-	}
-	if started && record.End.IsZero() {
-		delete(r.list(ctx), record.JobID)
+		delete(r.jobs, record.JobID)
 	}
 	r.use(record, runs)
 }
 
-// flush passes on the jobs of which sacct had no record, if it had none at all. It tells whether there were any.
+// flush passes on the running jobs of which sacct had no record. It tells whether squeue showed any job.
 func (r *runningJobs) flush(ctx context.Context) (found bool) {
-	if r.hadRecords {
+	if r.hadRecords && r.jobs == nil {
 		return false
 	}
 	for _, job := range r.list(ctx) {
-		if job.State == "COMPLETING" { // Only its node knows when it ended.
+		if found = true; job.Pending() || job.State == "COMPLETING" { // Only its node knows when it ended.
 			continue
 		}
-		found = true
 		r.use(&slurm.Record{
 			Cluster: job.Cluster, JobID: job.JobID, DisplayID: job.DisplayID, Name: job.Name, User: job.User, Account: job.Account,
 			Partition: job.Partitions, QOS: job.QOS, State: job.State, NodeList: job.NodeList, Submit: job.Submit, Start: job.Start,

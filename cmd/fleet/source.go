@@ -54,7 +54,14 @@ func (s *Source) Each(ctx context.Context, filter Filter, visit func(Job)) error
 	}
 	agents, failures := s.findAgents(ctx)
 	joiner := newJoiner(agents, filter.Detail, emit)
-	err := s.decode(ctx, "sacct", filter.Detail, joiner.addRecord, func(dump slurm.Dump, visit func(slurm.Record) error) error {
+	running, use := &runningJobs{source: s, filter: filter, timeout: liveTimeout, use: joiner.addRecord}, joiner.addRecord
+	if len(agents) > 0 {
+		running.timeout = queueTimeout
+	}
+	if filter.Running {
+		use = func(record *slurm.Record, runs []share.Run) { running.add(ctx, record, runs) }
+	}
+	err := s.decode(ctx, "sacct", filter.Detail, use, func(dump slurm.Dump, visit func(slurm.Record) error) error {
 		return slurm.Client{BinDir: s.Site.SlurmBinDir}.Sacct(ctx, filter.sacctQuery(), dump, visit)
 	})
 	s.LocalOnly = err != nil
@@ -64,7 +71,7 @@ func (s *Source) Each(ctx context.Context, filter Filter, visit func(Job)) error
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
-	if err != nil && len(agents) == 0 {
+	if queued := filter.Running && running.flush(ctx); err != nil && len(agents) == 0 && !queued {
 		return fmt.Errorf("nothing answered:\n%w\nRun this where sacct works or on a GPU node, or read a saved dump with --from FILE",
 			errors.Join(failures...))
 	}

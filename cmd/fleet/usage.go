@@ -28,6 +28,7 @@ func (j Job) Usage() share.Usage {
 			RSS: blend(all.RSS, next.RSS, 1, 1), EnergyJoules: sum(all.EnergyJoules, next.EnergyJoules),
 			Kernels: addKernels(all.Kernels, next.Kernels, float64(i+1)), Timeline: addTimelines(all.Timeline, next.Timeline, weight),
 			CPUNeed: all.CPUNeed.Larger(next.CPUNeed), Shortfall: all.Shortfall.Longer(next.Shortfall),
+			Neighbours: all.Neighbours.Longer(next.Neighbours),
 			Hosting:    all.Hosting.Merge(next.Hosting),
 			IdleAction: cmp.Or(all.IdleAction, next.IdleAction),
 		}

@@ -7,14 +7,14 @@ import (
 	"slices"
 	"strings"
 
-	"cotenant/agent/advice"
+	"cotenant/agent/share"
 	"cotenant/cmd/fleet"
 	"cotenant/cmd/text"
 )
 
 const maxOutliers = 5
 
-// Array is one report on the tasks of an array, or on any other list of jobs.
+// Array is one report on the tasks of an array.
 type Array struct {
 	ID       string             `json:"array_id"`
 	Name     fleet.Text         `json:"name"`
@@ -32,9 +32,7 @@ type Array struct {
 	CPUCores   *Distribution `json:"cpu_cores"`
 
 	Outliers []Outlier `json:"outliers"`
-	// Advice is that of the most demanding task, which AdviceFrom names.
-	Advice     Advice     `json:"advice"`
-	AdviceFrom fleet.Text `json:"advice_from"`
+	Advice   Advice    `json:"advice"`
 }
 
 // Distribution is the spread of one figure over the tasks for which it is known.
@@ -132,11 +130,8 @@ func (a *Array) oddities(row Row) (reasons []string) {
 	if slices.Contains([]fleet.Text{"FAILED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL"}, row.State) {
 		reasons = append(reasons, "ended as "+string(row.State))
 	}
-	for i := range row.Runs {
-		if row.Runs[i].RanOutOfMemory() {
-			reasons = append(reasons, "ran out of GPU memory")
-			break
-		}
+	if ranOutOfMemory(row) {
+		reasons = append(reasons, "ran out of GPU memory")
 	}
 	if a.Elapsed.setsApart(endedAfter(row), someSeconds) {
 		reasons = append(reasons, "ran for "+text.Span(*row.Elapsed))
@@ -150,30 +145,34 @@ func (a *Array) oddities(row Row) (reasons []string) {
 	return reasons
 }
 
-// advise gives one request for all the tasks, so it must be enough for the one that needs most.
+// advise gives one request for all the tasks. Taken together as if they were one job's nodes, they are sized
+// by the most that any needed of each thing.
 func (a *Array) advise(rows []Row) {
-	a.Advice.Reasons = []string{"No task's use of its GPU was measured well enough."}
-	var most advice.Advice
-	var advised int
-	var longest float64
-	for _, row := range rows {
-		next := adviceFor(row.Job)
-		if next.Line == "" {
-			continue
-		}
-		advised++
-		if seconds := *cmp.Or(row.Elapsed, new(0.0)); most.Line == "" || next.Share > most.Share || next.Share == most.Share && seconds > longest {
-			most, longest, a.AdviceFrom = next, seconds, fleet.Text(row.DisplayID)
-		}
-	}
-	if advised == 0 {
+	rows = slices.DeleteFunc(slices.Clone(rows), func(row Row) bool { return adviceFor(row.Job).Line == "" })
+	if len(rows) == 0 {
+		a.Advice.Reasons = []string{"No task's use of its GPU was measured well enough."}
 		return
 	}
-	basis := fmt.Sprintf("This is for task %s, which needs the most of the GPU.", a.AdviceFrom)
-	if advised < a.Tasks {
-		basis += fmt.Sprintf(" It rests on %d of the %d tasks: the others may need more.", advised, a.Tasks)
+	// The first stands for what the tasks held, and for how long.
+	slices.SortStableFunc(rows, func(x, y Row) int {
+		return cmp.Or(cmp.Compare(y.Runs[0].Allocations[0].Share, x.Runs[0].Allocations[0].Share), cmp.Compare(y.Runs[0].Usage.Seconds, x.Runs[0].Usage.Seconds))
+	})
+	all := fleet.Job{State: "COMPLETED"}
+	for _, row := range rows {
+		if all.Runs = append(all.Runs, row.Runs...); row.State != "COMPLETED" && row.State != fleet.Running && ranOutOfMemory(row) {
+			all.State = row.State
+		}
 	}
-	a.Advice = Advice{Line: fleet.Text(most.Line), Changed: most.Changed, Reasons: append([]string{basis}, most.Reasons...)}
+	basis := "It is enough for the most demanding task."
+	if len(rows) < a.Tasks {
+		basis = fmt.Sprintf("It is enough for the %d of %d tasks that were measured. The others may need more.", len(rows), a.Tasks)
+	}
+	next := adviceFor(all)
+	a.Advice = Advice{Line: fleet.Text(next.Line), Changed: next.Changed, Reasons: append([]string{basis}, next.Reasons...)}
+}
+
+func ranOutOfMemory(row Row) bool {
+	return slices.ContainsFunc(row.Runs, func(run share.Run) bool { return run.RanOutOfMemory() })
 }
 
 // Draw lays the report out in one screen, however many tasks there are.
@@ -207,9 +206,7 @@ func (a Array) Draw(s *text.Screen) {
 		s.Line("%snone", label(s, name))
 	}
 	s.Line("")
-	brief := a.Advice
-	brief.Reasons = brief.Reasons[:1]
-	brief.draw(s, false)
+	a.Advice.draw(s, a.States[fleet.Running] > 0)
 }
 
 func (a Array) drawSpread(s *text.Screen) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 	"unicode"
 	"unicode/utf8"
 
@@ -28,7 +29,13 @@ type Report struct {
 	Nodes       []NodeUsage        `json:"nodes"`
 	Notes       []Note             `json:"notes"`
 	Advice      Advice             `json:"advice"`
-	EarlierRuns []Row              `json:"earlier_runs"`
+	EarlierRuns []Row              `json:"earlier_runs"` // of this same job, if it was requeued
+
+	// MeasuredAt and AgeSeconds are null unless the job runs, and its figures came through Slurm.
+	MeasuredAt *time.Time     `json:"measured_at"`
+	AgeSeconds *float64       `json:"age_seconds"`
+	Neighbours *Neighbourhood `json:"neighbours"` // null for whole GPUs
+	Comparison *Comparison    `json:"earlier_jobs"`
 }
 
 // NodeUsage is one node's part of a job's use.
@@ -70,14 +77,13 @@ var noteTexts = map[share.NoteKind]string{
 // New reports on the last of a job's runs.
 func New(runs []fleet.Job) Report {
 	job := runs[len(runs)-1]
-	advise := advice.Next
-	if job.State == "COMPLETED" || job.State == fleet.Running {
-		advise = advice.NextAfterSuccess
-	}
-	next := advise(job.Runs...)
+	next := adviceFor(job)
 	report := Report{
 		Row: NewRow(job), Allocations: job.Allocations(), Usage: job.Usage(), Nodes: []NodeUsage{}, Notes: []Note{}, EarlierRuns: []Row{},
-		Advice: Advice{Line: fleet.Text(next.Line), Changed: next.Changed, Reasons: next.Reasons},
+		Advice: Advice{Line: fleet.Text(next.Line), Changed: next.Changed, Reasons: next.Reasons}, MeasuredAt: job.MeasuredAt(),
+	}
+	if job.GRES != "gpu" && job.GRES != share.GuestGRES && len(job.Runs) > 0 {
+		report.Neighbours = neighbourhoodOf(report.Usage)
 	}
 	for _, run := range job.Runs {
 		report.Restart = new(run.Restart)
@@ -96,6 +102,13 @@ func New(runs []fleet.Job) Report {
 	return report
 }
 
+func adviceFor(job fleet.Job) advice.Advice {
+	if job.State == "COMPLETED" || job.State == fleet.Running {
+		return advice.NextAfterSuccess(job.Runs...)
+	}
+	return advice.Next(job.Runs...)
+}
+
 // Draw lays the report out in one screen.
 func (r Report) Draw(s *text.Screen) {
 	r.drawFacts(s)
@@ -107,19 +120,23 @@ func (r Report) Draw(s *text.Screen) {
 	r.drawActivity(s)
 	r.drawNotes(s)
 	s.Line("")
+	r.Advice.draw(s, r.State == fleet.Running)
+}
+
+func (a Advice) draw(s *text.Screen, running bool) {
 	heading := "Next time, keep"
 	switch {
-	case r.Advice.Line == "":
-		s.Paragraph(label(s, "No advice"), strings.Join(r.Advice.Reasons, " "))
+	case a.Line == "":
+		s.Paragraph(label(s, "No advice"), strings.Join(a.Reasons, " "))
 		return
-	case r.State == fleet.Running:
+	case running:
 		heading = "Next time, judging by the run so far"
-	case r.Advice.Changed:
+	case a.Changed:
 		heading = "Next time, ask for"
 	}
 	s.Line("%s", s.Paint(text.Bold, heading))
-	s.Line("  %s", s.Paint(text.Cyan, text.Clean(r.Advice.Line)))
-	for _, reason := range r.Advice.Reasons {
+	s.Line("  %s", s.Paint(text.Cyan, text.Clean(a.Line)))
+	for _, reason := range a.Reasons {
 		s.Paragraph("  - ", reason)
 	}
 }
@@ -147,6 +164,9 @@ func (r Report) drawFacts(s *text.Screen) {
 	}
 	s.Line("%s%s", label(s, "Owner"), cmp.Or(strings.Join(owner, ", "), "unknown"))
 	s.Line("%s%s", label(s, "Ran"), cmp.Or(strings.Join(when, " "), "unknown"))
+	if r.AgeSeconds != nil {
+		s.Line("%sas its node sent them %s ago", label(s, "Figures"), age(*r.AgeSeconds))
+	}
 }
 
 func (r Report) drawHoldings(s *text.Screen) {
@@ -182,7 +202,10 @@ func describeHolding(held share.Allocation) string {
 	if held.GRES == "gpu" {
 		return "one whole " + gpu
 	}
-	return fmt.Sprintf("%s (%s:%d of %d) of one %s", text.Percent(held.Share), held.GRES, held.Count, held.CountPerGPU, gpu)
+	if held.Mode == share.Guest {
+		return "nothing: it was a guest on one " + gpu
+	}
+	return fmt.Sprintf("%s of one %s (--gres=%s:%d)", text.Percent(held.Share), gpu, held.GRES, held.Count)
 }
 
 func describeMode(held share.Allocation, fellShort bool) string {
@@ -193,19 +216,7 @@ func describeMode(held share.Allocation, fellShort bool) string {
 	if held.MIGProfile != nil {
 		mode += " " + *held.MIGProfile
 	}
-	switch held.Cap {
-	case share.Fixed:
-		mode += fmt.Sprintf(", with a fixed cap: at most %s of the GPU, even while neighbours idle", text.Percent(held.ComputeLimit))
-	case share.Elastic:
-		promise := "is guaranteed"
-		if fellShort {
-			promise = "was promised"
-		}
-		mode += fmt.Sprintf(", with an elastic cap: %s of the time %s, and up to %s while neighbours idle",
-			text.Percent(min(held.Share, held.ComputeLimit)), promise, text.Percent(held.ComputeLimit))
-	default:
-		mode += ", with no cap"
-	}
+	mode += describeCap(held, fellShort)
 	if fellShort {
 		mode += ". The guarantee was not in force throughout"
 	}
@@ -215,15 +226,39 @@ func describeMode(held share.Allocation, fellShort bool) string {
 	return mode + "."
 }
 
+func describeCap(held share.Allocation, fellShort bool) string {
+	promise, limit := "it is guaranteed", text.Percent(held.ComputeLimit)
+	if fellShort {
+		promise = "it was promised"
+	}
+	switch {
+	case held.Mode == share.Guest:
+		return ": it runs only while the GPU's owners do not"
+	case held.Cap != share.Fixed && held.Cap != share.Elastic:
+		return ", with no limit on its compute"
+	case held.Share == 1 && held.ComputeLimit == 1:
+		return ": it has the GPU to itself"
+	case held.Cap == share.Fixed:
+		return fmt.Sprintf(", with a fixed cap: at most %s of the GPU, even while its neighbours are idle", limit)
+	case held.ComputeLimit <= held.Share:
+		return fmt.Sprintf(": %s %s of the GPU's time, and may use no more", promise, limit)
+	case held.ComputeLimit < 1:
+		return fmt.Sprintf(": %s %s of the GPU's time, and may use up to %s while its neighbours are idle", promise, text.Percent(held.Share), limit)
+	default:
+		return fmt.Sprintf(": %s %s of the GPU's time, and may use what its neighbours leave idle", promise, text.Percent(held.Share))
+	}
+}
+
 func (r Report) drawNotes(s *text.Screen) {
 	var notes []string
 	if len(r.MissingNodes) > 0 {
 		notes = append(notes, fmt.Sprintf("Incomplete: there is no record from %s, so the figures cover %d of %d nodes. "+
-			"A node's record comes through sacct once the job has ended, or from `cotenant report` on that node.",
+			"A node's record comes through Slurm in time, or at once from `cotenant report` on that node.",
 			text.Cut(strings.Join(r.MissingNodes, ", "), 200), len(r.Runs), len(r.Runs)+len(r.MissingNodes)))
 	}
 	if len(r.Runs) == 0 && r.End == nil && r.State == fleet.Running {
-		notes = append(notes, "Its summary reaches sacct when it ends. For live figures, run this on its node.")
+		notes = append(notes, "Its node has sent no figures yet. The first usually come within a minute of its start. "+
+			fmt.Sprintf("To ask the node itself: srun --jobid=%s --overlap cotenant report", text.Or(r.JobID, func(id uint32) string { return fmt.Sprint(id) })))
 	} else if len(r.Runs) == 0 {
 		notes = append(notes, "Slurm's accounting has no summary of this job. If cotenant ran on its node, run this there.")
 	}
@@ -237,6 +272,9 @@ func (r Report) drawNotes(s *text.Screen) {
 	}
 	if count := len(r.EarlierRuns); count > 0 {
 		notes = append(notes, fmt.Sprintf("This is its last run. `cotenant jobs -D -j %s` also lists %s.", r.DisplayID, text.Count(count, "earlier run")))
+	}
+	if array, _, isTask := strings.Cut(r.DisplayID, "_"); isTask && r.JobID != nil && fmt.Sprint(*r.JobID) == array {
+		notes = append(notes, fmt.Sprintf("This is one task of an array. `cotenant report --array %s` covers them all.", array))
 	}
 	name := "Notes"
 	for _, note := range notes {

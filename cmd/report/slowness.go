@@ -104,7 +104,7 @@ func (r Report) drawNeighbours(s *text.Screen) {
 	case len(jobs) > maxListed:
 		s.Line("%s- and %d more", label(s, ""), len(jobs)-maxListed)
 	case seen != nil && jobs != nil && len(jobs) < seen.Most:
-		s.Line("%s- %s that you may not see, or of which Slurm has no figures yet", label(s, ""), cmp.Or(map[bool]string{true: "others"}[len(jobs) > 0], "jobs"))
+		s.Line("%s- not named here: jobs that you may not see, or of which Slurm has no figures yet", label(s, ""))
 	}
 }
 

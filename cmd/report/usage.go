@@ -16,6 +16,11 @@ const (
 	timelineWidth = 64
 )
 
+// busySources name who measured a job, where that was not cotenant's own library inside it.
+var busySources = map[string]string{
+	"nvml": ", by the driver's samples", "gpm": ", by the driver's samples", "sacct": ", by Slurm's accounting", "jobstats": ", by jobstats",
+}
+
 // useStyle draws the eye to what is held and not used.
 func useStyle(fraction *float64) text.Style {
 	switch {
@@ -47,9 +52,13 @@ func (r Report) drawGauges(s *text.Screen) {
 		}
 	}
 	gauge("GPU busy", r.Busy, func() string {
-		return fmt.Sprintf("of the time its kernels ran (from %s)", text.Word(r.Usage.BusySource))
+		return "of the time its kernels ran" + busySources[r.Usage.BusySource]
 	})
-	gauge("Share used", r.ShareUsed, r.describeCompute)
+	if r.ShareUsed != nil {
+		gauge("Share used", new(min(*r.ShareUsed, 1)), r.describeCompute)
+	} else if r.GRES != share.GuestGRES {
+		gauge("Share used", nil, nil)
+	}
 	if r.MemoryPeak != nil && r.MemoryLimit == nil {
 		s.Line("%speak %s", label(s, "GPU memory"), text.Size(*r.MemoryPeak))
 	} else {
@@ -77,7 +86,8 @@ func (r Report) drawCoverage(s *text.Screen) {
 	series := []*share.Stat{r.Usage.GPUBusy, r.Usage.GPUMemory, r.Usage.CPUCores}
 	// A short run always lacks its first and last second.
 	lacking := func(known *share.Stat) bool {
-		return known == nil || r.Elapsed != nil && *r.Elapsed-known.Seconds > max(2, *r.Elapsed/20)
+		length := r.MeasuredSeconds()
+		return known == nil || length != nil && *length-known.Seconds > max(2, *length/20)
 	}
 	byOthers := len(r.Runs) == 0 && r.MemoryPeak != nil // Slurm and jobstats do not say how much they saw
 	if byOthers || len(r.MissingNodes) == 0 && !slices.ContainsFunc(series, lacking) {
@@ -93,13 +103,14 @@ func (r Report) describeCompute() string {
 	if r.GRES == "gpu" {
 		return "of its whole GPUs' time"
 	}
-	detail := fmt.Sprintf("of its share: %s of the whole GPU", text.Percent(used))
-	if r.Usage.GPUBusy != nil && used < r.Usage.GPUBusy.Mean {
-		detail += " (estimate)"
-	} else if *r.ShareUsed > 1.05 {
-		detail += ", by borrowing idle time"
+	switch whole := text.Percent(used) + " of the whole GPU"; {
+	case r.Usage.GPUBusy != nil && used < r.Usage.GPUBusy.Mean:
+		return "of its share, which makes " + whole + " (estimate)"
+	case *r.ShareUsed > 1.05:
+		return "of its share, and idle time on top: " + whole + " in all"
+	default:
+		return "of its share, which makes " + whole
 	}
-	return detail
 }
 
 // timeline leaves out the steps in which the job was not yet, or no longer, sampled: Slurm's start is in
@@ -108,7 +119,7 @@ func (r Report) timeline() share.Timeline {
 	const lastSeconds = 2
 	points, step := r.Usage.Timeline.Points, r.Usage.Timeline.StepSeconds
 	for last := len(points) - 1; last > 0 && r.Elapsed != nil; last-- {
-		if points[last].GPUMemory != nil || float64(last)*step < *r.Elapsed-lastSeconds {
+		if points[last].GPUMemory != nil || float64(last)*step < *r.MeasuredSeconds()-lastSeconds {
 			break
 		}
 		points = points[:last]
@@ -125,8 +136,15 @@ func (r Report) drawTimeline(s *text.Screen) {
 		return
 	}
 	cell := min(max(timelineWidth/len(timeline.Points), 1), 4)
-	var busy, memory strings.Builder
-	for _, point := range timeline.Points {
+	var busy, memory, neighbours strings.Builder
+	seen, skipped := r.Usage.Neighbours, 0
+	if timeline.Points[0] != r.Usage.Timeline.Points[0] {
+		skipped = 1
+	}
+	for i, point := range timeline.Points {
+		if from := float64(i+skipped) * timeline.StepSeconds; seen != nil {
+			neighbours.WriteString(strings.Repeat(text.Spark(neighboursDuring(seen, from, from+timeline.StepSeconds)), cell))
+		}
 		var mean, peak *float64
 		if point.GPUBusy != nil {
 			mean = &point.GPUBusy.Mean
@@ -138,8 +156,11 @@ func (r Report) drawTimeline(s *text.Screen) {
 		memory.WriteString(strings.Repeat(text.Spark(peak), cell))
 	}
 	s.Line("")
-	s.Line("%s%s  busy, in steps of %s", label(s, "Timeline"), s.Paint(text.Cyan, busy.String()), text.Span(timeline.StepSeconds))
+	s.Line("%s%s  GPU busy, from start to %s", label(s, "Timeline"), s.Paint(text.Cyan, busy.String()), map[bool]string{true: "now", false: "end"}[r.End == nil])
 	s.Line("%s%s  GPU memory", label(s, ""), s.Paint(text.Cyan, memory.String()))
+	if seen != nil && seen.Seconds > 0 {
+		s.Line("%s%s  neighbours", label(s, ""), s.Paint(text.Cyan, neighbours.String()))
+	}
 }
 
 func (r Report) drawActivity(s *text.Screen) {
@@ -152,17 +173,12 @@ func (r Report) drawActivity(s *text.Screen) {
 			bursts += fmt.Sprintf(" and %s apart", text.Span(typical))
 		}
 		s.Line("%s%s", label(s, "Bursts"), bursts)
-		lost := "the time lost to them is measured only under time slices"
-		if part := ratio(kernels.WaitedSeconds, r.Elapsed); part != nil {
-			lost = fmt.Sprintf("%s lost waiting for its turn, %s of the run (estimate)", text.Span(*kernels.WaitedSeconds), text.Percent(min(*part, 1)))
-			if short := r.Usage.Shortfall; short != nil && short.Cause != share.CauseNotHeld {
-				lost = "the time lost to them is unknown, since the scheduler did not see all their work"
-			}
-		}
-		s.Line("%s%s", label(s, "Neighbours"), lost)
 	} else if r.GRES != "gpu" {
-		s.Line("%sunknown, as is time lost to neighbours: no kernels were observed", label(s, "Bursts"))
+		s.Line("%sunknown: no kernels were observed", label(s, "Bursts"))
 	}
+	r.drawNeighbours(s)
+	r.drawGuests(s)
+	r.drawComparison(s)
 	if short := r.Usage.Shortfall; short != nil {
 		s.Paragraph(label(s, "Shortfall"), fmt.Sprintf("For %s %s", text.Span(short.Seconds), short.HowMuch()))
 	}
@@ -174,6 +190,20 @@ func (r Report) drawActivity(s *text.Screen) {
 		energy = text.Energy(*r.EnergyJoules) + " (estimate: its part of the GPU's measured power)"
 	}
 	s.Line("%s%s", label(s, "Energy"), energy)
+}
+
+func (r Report) drawGuests(s *text.Screen) {
+	if hosting := r.Usage.Hosting; hosting != nil {
+		s.Paragraph(label(s, "Guests"), hosting.Describe())
+	}
+	if visit := r.Usage.Visit; visit != nil {
+		sentence := fmt.Sprintf("Its kernels ran for %s, of which %s was time that others held and left idle. It delayed them by at most %s (estimate).",
+			text.Span(visit.GPUSeconds), text.Span(visit.GainedSeconds), text.Span(visit.OwnersLostSeconds))
+		if visit.SentAway != "" {
+			sentence += " It was sent away, since " + text.Clean(visit.SentAway.Why()) + "."
+		}
+		s.Paragraph(label(s, "As a guest"), sentence)
+	}
 }
 
 // median is in seconds, and good to a factor of 1.4: it is the geometric middle of a bucket.

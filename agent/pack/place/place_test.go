@@ -93,9 +93,9 @@ func TestRank(t *testing.T) {
 func TestReasonMentionsOnlyWhatMatters(t *testing.T) {
 	for choice, want := range map[Choice]string{
 		{Speed: 1, Stranded: 0.001}: "it would have no neighbour",
-		{Speed: 1, Stranded: 0.375}: "it would have no neighbour; that leaves 0.38 of a GPU too small for the usual requests",
-		{GPU: 1, Neighbours: 2, Speed: 0.8, Delay: 0.35, Stranded: -0.25}: "it would be one of 3 jobs on GPU 1, at an estimated 80% of its speed alone, " +
-			"and together they would lose 35% of its run time; that uses 0.25 of a GPU too small for the usual requests",
+		{Speed: 1, Stranded: 0.375}: "it would have no neighbour; the room that it leaves there is too small for most jobs",
+		{GPU: 1, Neighbours: 2, Speed: 0.8, Delay: 0.35, Stranded: -0.25}: "it would be one of 3 jobs on its GPU, and run at an estimated 80% of its speed alone; " +
+			"it fills a gap that is too small for most jobs",
 	} {
 		if got := choice.Reason(); got != want {
 			t.Errorf("%+v: got %q", choice, got)

@@ -41,12 +41,12 @@ type Choice struct {
 
 // Reason says in one line what the choice rests on.
 func (c Choice) Reason() string {
-	const visible = 0.005 // This is the least part of a GPU that shows at two decimals.
+	const visible = 0.005 // of a GPU
 	reason := c.Company()
 	if c.Stranded >= visible {
-		reason += fmt.Sprintf("; that leaves %.2f of a GPU too small for the usual requests", c.Stranded)
+		reason += "; the room that it leaves there is too small for most jobs"
 	} else if c.Stranded <= -visible {
-		reason += fmt.Sprintf("; that uses %.2f of a GPU too small for the usual requests", -c.Stranded)
+		reason += "; it fills a gap that is too small for most jobs"
 	}
 	return reason
 }
@@ -56,8 +56,7 @@ func (c Choice) Company() string {
 	if c.Neighbours == 0 {
 		return "it would have no neighbour"
 	}
-	return fmt.Sprintf("it would be one of %d jobs on GPU %d, at an estimated %.0f%% of its speed alone, and together they would lose %.0f%% of its run time",
-		c.Neighbours+1, c.GPU, 100*c.Speed, 100*max(c.Delay, 0))
+	return fmt.Sprintf("it would be one of %d jobs on its GPU, and run at an estimated %.0f%% of its speed alone", c.Neighbours+1, 100*c.Speed)
 }
 
 // Cluster ranks nodes. It remembers its sums for the nodes that have not changed, and is not safe

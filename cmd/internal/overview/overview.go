@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -108,4 +109,27 @@ func hostsOf(list string) []string {
 	}
 	hosts, _ := slurm.ExpandHosts(list)
 	return hosts
+}
+
+// Narrow keeps only the named nodes, and only those in the partitions. An empty list keeps all.
+func (o *Overview) Narrow(names, partitions []string) error {
+	wanted, known := map[string]bool{}, map[string]bool{}
+	for _, node := range o.Nodes {
+		known[node.Name] = true
+	}
+	for _, name := range names {
+		if wanted[name] = true; !known[name] {
+			return fmt.Errorf("there is no node %.40q: `sinfo -N` lists them", name)
+		}
+	}
+	for _, name := range partitions {
+		if !slices.ContainsFunc(o.Nodes, func(node slurm.Node) bool { return slices.Contains(node.Partitions, name) }) {
+			return fmt.Errorf("there is no partition %.40q with nodes: `sinfo -s` lists them", name)
+		}
+	}
+	o.Nodes = slices.DeleteFunc(o.Nodes, func(node slurm.Node) bool {
+		inPartition := slices.ContainsFunc(node.Partitions, func(name string) bool { return slices.Contains(partitions, name) })
+		return len(names) > 0 && !wanted[node.Name] || len(partitions) > 0 && !inPartition
+	})
+	return nil
 }

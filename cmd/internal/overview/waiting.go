@@ -43,7 +43,7 @@ type Wait struct {
 
 // WaitsForMIG tells whether a node has said that the job has no place for its MIG instance. Slurm may call such a job running.
 func WaitsForMIG(job *slurm.Listed) bool {
-	return strings.HasPrefix(job.OurRemark(), "waiting for")
+	return strings.HasPrefix(job.OurRemark(), "waiting for room")
 }
 
 // Why explains a job that is pending, or that WaitsForMIG. excluded is its --exclude.
@@ -70,8 +70,8 @@ func (o *Overview) Why(job *slurm.Listed, asker Asker, excluded string) Wait {
 		need.perGPU = own[0].kinds[0].perGPU
 	}
 	if w.Cause, w.Reason = byLimit(job, need, own); WaitsForMIG(job) {
-		w.Cause, w.Reason = NoMIGPlace, "no GPU in MIG mode that it was given has had a free place for an instance of its size, "+
-			"though enough shards were free. Its node says: "+job.OurRemark()
+		w.Cause, w.Reason = NoMIGPlace, "it is "+job.OurRemark()+". Slurm found enough free shards, but on a GPU in MIG mode a share "+
+			"also needs a free place of its own size, and other jobs' instances are in the way"
 	} else if w.Cause == "" {
 		w.Cause, w.Reason = o.survey(job, need, own, allowed).verdict(job, need)
 	}
