@@ -17,6 +17,7 @@ const (
 	PerUser    Scope = "user"
 	PerAccount Scope = "account"
 	PerGroup   Scope = "group" // all the jobs of its QOS or association
+	AtLeast    Scope = "least" // of one job; the quota's Most is then the least that it must ask for
 )
 
 // Jobs stands for the count of running jobs where a TRES is named.
@@ -34,7 +35,7 @@ type Quota struct {
 }
 
 var quotaScopes = map[string]Scope{
-	"MaxTRESPJ": PerJob, "MaxTRESPN": PerNode, "MaxTRESPU": PerUser, "MaxTRESPA": PerAccount, "GrpTRES": PerGroup,
+	"MaxTRESPJ": PerJob, "MaxTRESPN": PerNode, "MaxTRESPU": PerUser, "MaxTRESPA": PerAccount, "GrpTRES": PerGroup, "MinTRESPJ": AtLeast,
 	"MaxJobs": PerUser, "MaxJobsPU": PerUser, "MaxJobsPA": PerAccount, "GrpJobs": PerGroup,
 }
 

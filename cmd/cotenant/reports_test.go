@@ -59,7 +59,8 @@ func TestReportSeparatesBusyTimeFromShareUsed(t *testing.T) {
 	if lines := strings.Count(out, "\n"); lines > 24 || strings.Contains(out, "\x1b") {
 		t.Errorf("%d lines, or colour off a terminal:\n%q", lines, out)
 	}
-	printed(t, "report 2", "50% of the time", "200% of its share: 50% of the whole GPU", "elastic cap")
+	printed(t, "report 2", "50% of the time", "100% of its share, and idle time on top: 50% of the whole GPU in all", "guaranteed 25% of the GPU's time")
+	printed(t, "report 2 --json", `"share_used": 2,`)
 	printed(t, "report 2 --color always", "\x1b[1m")
 	printed(t, "report 3", "? unknown", "measured for 0% of the run", "Energy unknown")
 	printed(t, "report 3 --json", `"job_id": 3,`, `"gpu_busy": null`, `"idle": null`, `"share": 0.25`, `"mig_profile": null`, `"usage": {`)
@@ -164,6 +165,7 @@ func TestADamagedRecordCostsOnlyItself(t *testing.T) {
 func TestMistakesNameTheCure(t *testing.T) {
 	host := fleettest.NewHost(t)
 	dump := host.Write("dump", fleettest.Header)
+	t.Setenv("SLURM_JOB_ID", "")
 	for command, want := range map[string]string{
 		"report": "one job id", "report abc": "as in 41", "report 1,2": "cotenant jobs -j", "report 1": "nothing answered", "status": "on a GPU node",
 		"jobs -o nope": "JobIDRaw", "jobs -S 1/2/26": "now-7days", "jobs -S today -E yesterday": "swap", "jobs --color red": "never",

@@ -25,6 +25,6 @@ func TestAShortfallReachesALoginNode(t *testing.T) {
 	printed(t, "report 1 --json", `"estimated_speed": { "mean": 0.1, "peak": 0.2, "seconds": 30 }`, `"neighbour_job_id": 67108863`)
 	printed(t, "report 2", "the agent on the node was down", "by an unknown amount")
 	printed(t, "report 2 --json", `"estimated_speed": null`, `"neighbour_job_id": null`)
-	printed(t, "report 3", "25% of the time is guaranteed")
+	printed(t, "report 3", "it is guaranteed 25%")
 	printed(t, "report 3 --json", `"shortfall": null`)
 }

@@ -25,7 +25,7 @@ type Neighbour struct {
 	DisplayID string     `json:"display_id"`
 	User      fleet.Text `json:"user"`
 	Name      fleet.Text `json:"name"`
-	GPUs      *float64   `json:"gpus"`
+	Share     float64    `json:"share"`
 	Busy      *float64   `json:"gpu_busy"` // over its own whole run
 	From      time.Time  `json:"from"`
 	To        time.Time  `json:"to"`
@@ -44,7 +44,7 @@ func (r *Report) Relate(related fleet.Related, now time.Time) {
 		r.Neighbours.Jobs = []Neighbour{}
 		for _, job := range related.Neighbours {
 			r.Neighbours.Jobs = append(r.Neighbours.Jobs, Neighbour{
-				JobID: job.JobID, DisplayID: job.DisplayID, User: job.User, Name: job.Name, GPUs: job.GPUs, Busy: job.Figures().Busy,
+				JobID: job.JobID, DisplayID: job.DisplayID, User: job.User, Name: job.Name, Share: job.Allocations()[0].Share, Busy: job.Figures().Busy,
 				From: slices.MaxFunc([]time.Time{*job.Start, *r.Start}, time.Time.Compare),
 				To:   slices.MinFunc([]time.Time{*cmp.Or(job.End, &now), *cmp.Or(r.End, &now)}, time.Time.Compare),
 			})
@@ -98,7 +98,7 @@ func (r Report) drawNeighbours(s *text.Screen) {
 	longest := slices.SortedStableFunc(slices.Values(jobs), func(a, b Neighbour) int { return cmp.Compare(b.To.Sub(b.From), a.To.Sub(a.From)) })
 	for _, job := range longest[:min(len(longest), maxListed)] {
 		s.Line("%s- job %s of %s (%s): %s, busy %s, for %s", label(s, ""), text.Clean(job.DisplayID), text.Word(job.User), text.Cut(text.Word(job.Name), 20),
-			text.Or(job.GPUs, text.GPUs), text.Or(job.Busy, text.Percent), text.Span(job.To.Sub(job.From).Seconds()))
+			text.GPUs(job.Share), text.Or(job.Busy, text.Percent), text.Span(job.To.Sub(job.From).Seconds()))
 	}
 	switch {
 	case len(jobs) > maxListed:

@@ -119,6 +119,15 @@ func heldPart(gpu share.GPUStatus) (part float64) {
 	return part
 }
 
+// countJobs has a + where the GPU has more jobs than are listed on it.
+func countJobs(gpu share.GPUStatus) string {
+	const roundingError = 1e-6
+	if gpu.Held != nil && *gpu.Held > heldPart(gpu)+roundingError {
+		return fmt.Sprint(max(len(gpu.Jobs), 1), "+")
+	}
+	return fmt.Sprint(len(gpu.Jobs))
+}
+
 func sample(job share.JobStatus) share.Sample {
 	if job.Now == nil {
 		return share.Sample{}
@@ -131,7 +140,7 @@ func (st Status) Draw(s *text.Screen) {
 	var gpus, jobs [][]string
 	for _, gpu := range st.GPUs {
 		gpus = append(gpus, []string{
-			gpuName(gpu), text.Word(gpu.Name), text.Word(gpu.Mode), fmt.Sprint(len(gpu.Jobs)), text.Or(gpu.Held, text.Percent),
+			gpuName(gpu), text.Word(gpu.Name), text.Word(gpu.Mode), countJobs(gpu), text.Or(gpu.Held, text.Percent),
 			text.Or(gpu.Busy, text.Percent), usedOf(gpu.MemoryUsed, float64(gpu.MemoryBytes)), text.Or(gpu.Watts, watts), text.Or(gpu.AgeSeconds, age),
 		})
 		for _, job := range gpu.Jobs {

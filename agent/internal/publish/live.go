@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// firstFigures is how old a job must be to cost slurmctld anything. Each later pause is twice its age, up to live.interval.
+	// firstFigures is how old a job must be to cost slurmctld anything. Each later pause is as long as its age, up to live.interval.
 	firstFigures = 5 * time.Second
 	// liveBurst is how many updates a node may save up, so that jobs which start together are all seen soon.
 	liveBurst = 20
@@ -34,11 +34,12 @@ type Comments interface {
 
 // Live puts each running job's figures into its AdminComment, within a budget for the whole node.
 type Live struct {
-	node   *roster.Roster
-	slurm  Comments
-	budget *rate.Limiter
-	jobs   map[*roster.Job]*published
-	failed bool // The last update failed, and the log has said so.
+	node      *roster.Roster
+	slurm     Comments
+	budget    *rate.Limiter
+	jobs      map[*roster.Job]*published
+	servedNew bool // The last turn was a job's first.
+	failed    bool // The last update failed, and the log has said so.
 }
 
 // published is where one job stands.
@@ -59,7 +60,8 @@ func (l *Live) Run(ctx context.Context) {
 	}
 }
 
-// round serves the jobs that are due, first those that have waited longest, until the budget is spent.
+// round serves the jobs that are due, until the budget is spent. New jobs and old ones take turns, so that
+// neither kind can starve the other, and within a kind the one that has waited longest goes first.
 func (l *Live) round(ctx context.Context, now time.Time) {
 	settings := l.node.Settings().Live
 	l.budget.SetLimitAt(now, rate.Limit(settings.UpdatesPerMinute)/60)
@@ -79,11 +81,11 @@ func (l *Live) round(ctx context.Context, now time.Time) {
 	}
 	l.jobs = running
 	slices.SortStableFunc(due, func(a, b *roster.Job) int { return running[a].last.Compare(running[b].last) })
-	for _, j := range due {
-		if l.budget.AllowN(now, 1) {
-			l.publish(ctx, j, running[j])
-			running[j].last = now
-		}
+	for len(due) > 0 && l.budget.AllowN(now, 1) {
+		at := max(slices.IndexFunc(due, func(j *roster.Job) bool { return running[j].last.IsZero() != l.servedNew }), 0)
+		p := running[due[at]]
+		l.publish(ctx, due[at], p)
+		l.servedNew, p.last, due = p.last.IsZero(), now, slices.Delete(due, at, at+1)
 	}
 }
 
@@ -91,7 +93,7 @@ func (p *published) due(interval time.Duration) time.Time {
 	if p.last.IsZero() {
 		return p.seen.Add(min(firstFigures, interval))
 	}
-	return p.last.Add(min(2*p.last.Sub(p.seen), interval))
+	return p.last.Add(min(p.last.Sub(p.seen), interval))
 }
 
 func (l *Live) publish(ctx context.Context, j *roster.Job, p *published) {

@@ -31,6 +31,12 @@ type Spec struct {
 	MemoryGiB      float64
 }
 
+const gpuName = "NVIDIA A100-SXM4-80GB"
+
+func gpuUUID(node string, gpu int) string {
+	return fmt.Sprintf("GPU-%08x-%s-4d2e-9c1b-0123456789ab", gpu, node)
+}
+
 // Run samples a steady run 16 times.
 func Run(spec Spec) share.Run {
 	if spec.Node == "" {
@@ -38,7 +44,7 @@ func Run(spec Spec) share.Run {
 	}
 	start := Epoch.Add(spec.Offset)
 	held := share.Allocation{
-		Node: spec.Node, GPUUUID: fmt.Sprintf("GPU-%08x-%s-4d2e-9c1b-0123456789ab", spec.GPU, spec.Node), GPUName: "NVIDIA A100-SXM4-80GB",
+		Node: spec.Node, GPUUUID: gpuUUID(spec.Node, spec.GPU), GPUName: gpuName,
 		GPUType: "a100", GPUMemory: 80 * share.GiB, Mode: share.Whole, GRES: "gpu", Count: 1, CountPerGPU: 1, Share: 1,
 		Cap: share.Uncapped, ComputeLimit: 1, CPUs: 8, CPUList: "0-7",
 	}

@@ -41,7 +41,7 @@ func (all quotas) cover(q slurm.Quota) bool {
 func (all quotas) most(tres string) int {
 	most := math.MaxInt32
 	for _, q := range all {
-		if q.TRES == tres {
+		if q.TRES == tres && q.Scope != slurm.AtLeast {
 			most = min(most, q.Most)
 		}
 	}
@@ -52,7 +52,7 @@ func (all quotas) most(tres string) int {
 func (all quotas) left(tres string) int {
 	left := math.MaxInt32
 	for _, q := range all {
-		if q.TRES == tres {
+		if q.TRES == tres && q.Scope != slurm.AtLeast {
 			left = min(left, q.Most-q.Used)
 		}
 	}
@@ -83,8 +83,13 @@ func (need needs) of(q slurm.Quota) (amount int) {
 // exceeded returns the first limit that a job would pass, or nil.
 func (all quotas) exceeded(need needs) *slurm.Quota {
 	for i, q := range all {
-		// A job that joins a node of the same user's adds nothing to a total of nodes.
-		if amount := need.of(q); amount > 0 && amount+q.Used > q.Most && (q.TRES != "node" || amount > q.Most) {
+		switch amount := need.of(q); {
+		case q.Scope == slurm.AtLeast:
+			if q.TRES == "gres/gpu" && amount < q.Most {
+				return &all[i]
+			}
+		case q.TRES == "node" && amount <= q.Most: // A job that joins a node of the same user's adds nothing to a total.
+		case amount > 0 && amount+q.Used > q.Most:
 			return &all[i]
 		}
 	}
@@ -110,6 +115,9 @@ func describeQuota(q slurm.Quota) string {
 	owner, total := "QOS "+q.QOS, "for all its jobs together"
 	if q.QOS == "" {
 		owner = "account " + q.Account
+	}
+	if q.Scope == slurm.AtLeast {
+		return fmt.Sprintf("%s demands at least %s for a job", owner, amountOf(q, q.Most))
 	}
 	if q.Own {
 		total = "for this user"

@@ -100,6 +100,9 @@ func (n *node) guessHolding(need needs) share.Allocation {
 	at := max(slices.IndexFunc(n.gpus, func(g gpu) bool { return g.Type == need.gpuType }), 0)
 	if held.GPUMemory = n.gpus[at].Bytes; need.gres != "gpu" {
 		held.CountPerGPU = max(n.gpus[at].shares(), need.count)
+		if limit := n.gpus[at].memoryFor(need.count); limit > 0 {
+			held.MemoryLimit = &limit
+		}
 	}
 	held.Share = float64(held.Count) / float64(held.CountPerGPU)
 	return held

@@ -147,9 +147,9 @@ func byLimit(job *slurm.Listed, need needs, own []*group) (Cause, string) {
 		q := *own[0].limits.exceeded(need)
 		reason := describeQuota(q)
 		if q.TRES != slurm.Jobs {
-			reason += ", and this job needs " + amountOf(q, need.of(q))
+			reason += ", and this job asks for " + amountOf(q, need.of(q))
 		}
-		if need.of(q) > q.Most {
+		if need.of(q) > q.Most || q.Scope == slurm.AtLeast {
 			return Limit, reason + ". It will never start as it is"
 		}
 		return Limit, reason + ". It can start when enough of those jobs have ended"
