@@ -58,8 +58,6 @@ type JobStatus struct {
 	Now         *Sample  `json:"now"`
 	IdleSeconds float64  `json:"idle_seconds"`
 	Kernels     *Kernels `json:"-"` // for the metrics of the agent itself
-	Now         *Sample  `json:"now"`
-	IdleSeconds float64  `json:"idle_seconds"`
 	// AgeSeconds is how old Now and IdleSeconds are. The reader works it out.
 	AgeSeconds *float64 `json:"age_seconds"`
 }

@@ -19,7 +19,7 @@ func TestAShortfallReachesALoginNode(t *testing.T) {
 	fleettest.NewHost(t).Sacct(fleettest.Row(known), fleettest.Row(unknown), fleettest.Row(quarterRun(3, share.Timeslice, 0.5)))
 
 	out := printed(t, "report 1", "not in force: a neighbour, job 67108863, used", "For 40 s it ran at 10% of its speed alone, 15 points short of the promised 25%")
-	if strings.Contains(out, "of the time is guaranteed") {
+	if strings.Contains(out, "is guaranteed 25%") {
 		t.Error(out)
 	}
 	printed(t, "report 1 --json", `"estimated_speed": { "mean": 0.1, "peak": 0.2, "seconds": 30 }`, `"neighbour_job_id": 67108863`)

@@ -32,7 +32,7 @@ func TestReportsOnASharedGPU(t *testing.T) {
 		return len(idle.Idle) == 1 && idle.Idle[0].DisplayID == sleeper && r.report(worker).Usage.Seconds > 3
 	})
 	r.want(r.sh("cotenant top"), "timeslice", "worker", "sleeper")
-	r.want(r.sh("cotenant report %s", worker), "RUNNING", "elastic cap", "by the run so far")
+	r.want(r.sh("cotenant report %s", worker), "RUNNING", "is guaranteed 25%", "by the run so far")
 	r.touch("done")
 	r.finish(worker, "COMPLETED")
 	r.finish(sleeper, "COMPLETED")
