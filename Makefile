@@ -38,7 +38,11 @@ deps:
 demo: deps
 	@echo "Building cotenant into bin/ (a few minutes the first time)."
 	@$(MAKE) --no-print-directory -s -j2
-	@bin/cotenant-sandbox run --cpus 16 -- sandbox/demo.sh
+	@sandbox/demo.sh
+
+.PHONY: bench-neighbour
+bench-neighbour: all
+	@sandbox/demo.sh 30
 
 # make lint vets the code. The race detector needs a build of its own, in which optimising SQLite would take a minute.
 test:
