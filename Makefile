@@ -119,7 +119,7 @@ build/released-%/bin/cotenantd:
 test-upgrade: all build/released-$(RELEASED)/bin/cotenantd
 	COTENANT_RELEASED=$(abspath build/released-$(RELEASED)/bin) $(GO) test -count=1 -v -timeout 30m -parallel 3 -run TestUpgrade ./sandbox/e2e
 
-# Runs etc/recipes with the real tools, and the rehearsal in docs/install.md.
+# Runs etc/recipes with the real tools.
 RECIPE_TOOLS := $(COTENANT_CACHE)/recipes/bin
 .PHONY: test-recipes
 $(RECIPE_TOOLS):

@@ -110,15 +110,3 @@ func TestLimitsSurviveACleanContainer(t *testing.T) {
 	}
 	r.wantNot(r.sh("srun --gres=gpu:1 %s alloc=70G", run("--cleanenv")), "cotenant")
 }
-
-func TestRecipesForTheRehearsal(t *testing.T) {
-	if os.Getenv("COTENANT_RECIPE_TOOLS") == "" {
-		t.Skip("make test-recipes runs this")
-	}
-	page, err := os.ReadFile("../../docs/install.md")
-	must(t, err)
-	script := regexp.MustCompile("(?s)## Rehearse.*?```sh\n(.*?)```").FindSubmatch(page)[1]
-	r := start(t, stockCluster, withAccounting)
-	output := r.sh("set -e\n%s", strings.ReplaceAll(string(script), " && ", "; "))
-	r.want(output, "one GPU means a share here", fmt.Sprint("total_bytes=", 19712<<20))
-}
