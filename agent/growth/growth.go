@@ -132,13 +132,14 @@ func restartPays(age, timeToOverflow, warmUp time.Duration) bool {
 }
 
 // trend gives the bytes gained in the last window, and the factor by which the gain changes from
-// one window to the next. Growth counts only if the peak rose in every window, and has not now
-// paused for longer than ever before.
+// one window to the next. Growth counts only if the peak rose in every window, has not now
+// paused for longer than ever before, and is not mostly one jump.
 func (t *Tracker) trend() (gain, speedUp float64, growing bool) {
 	if t.latest.at-t.lastRise > t.longestPause {
 		return 0, 0, false
 	}
 	var peaks, times, count, first, last [windows]float64
+	var jump float64
 	previous, perWindow := t.points[0].peak, windows/float64(t.age())
 	for _, p := range t.points {
 		at := float64(p.at-t.points[0].at) * perWindow
@@ -146,10 +147,16 @@ func (t *Tracker) trend() (gain, speedUp float64, growing bool) {
 		if count[w] == 0 {
 			first[w] = previous
 		}
+		if w > 0 {
+			jump = max(jump, p.peak-previous)
+		}
 		peaks[w] += p.peak
 		times[w] += at
 		count[w]++
 		last[w], previous = p.peak, p.peak
+	}
+	if 2*jump > last[windows-1]-first[1] {
+		return 0, 0, false
 	}
 	var gains []float64
 	for w := 1; w < windows; w++ {

@@ -82,6 +82,17 @@ func TestAnSIsNotCarriedOnFromItsSteepPart(t *testing.T) {
 	}
 }
 
+// Real jobs creep by a few MiB between the jumps that start their phases.
+func TestJumpsAreNoTrendEvenWithACreep(t *testing.T) {
+	var tracker Tracker
+	for second := range uint64(3000) {
+		tracker.Add(time.Duration(second)*time.Second, (1700+second/100+400*min(second/1000, 1)+750*min(second/2100, 1))*mib)
+		if forecast, _ := tracker.Forecast(4000*mib, 0); forecast.Near {
+			t.Fatalf("after %d s: %+v", second, forecast)
+		}
+	}
+}
+
 func TestShorterWarmUp(t *testing.T) {
 	if _, confident := steady(&Tracker{WarmUp: 5 * time.Second}, 10).Forecast(1020*mib, 0); !confident {
 		t.Error("no alarm after the warm-up")
