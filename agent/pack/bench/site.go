@@ -151,7 +151,9 @@ func benchBacklog(dir string, r *report) error {
 			r.note("%-28s %.1f%% more work, %.1f points of it on held GPUs; %.0f finished, %.0f times sent away; owners end %s sooner",
 				row.Policy, 100*work.Hours/work.OwnerHours, 100*work.OnHeld/work.OwnerHours, work.Finished, work.SentAway, gainOf(result, row.Policy, replay.NoPolicy))
 		}
-		work := result.Result(replay.Guests).Guests
+		work, stock := result.Result(replay.Guests).Guests, result.Result(replay.Preemptible).Guests
+		r.note("In all, %.1f%% more work is done with guests than with the same backlog preempted, which stock Slurm can do.",
+			100*((work.OwnerHours+work.Hours)/(stock.OwnerHours+stock.Hours)-1))
 		gain, _ := result.Gain(replay.Guests, replay.NoPolicy)
 		r.atLeast("% more GPU work done, by guests that finished", 100*work.Hours/work.OwnerHours, 100.0/3)
 		r.atMost("% by which the owners' jobs complete later", -100*gain, 2)

@@ -20,7 +20,7 @@ const (
 
 const (
 	backlogPerGPU = 2
-	patience      = 10 * time.Minute
+	patience      = 10 * time.Minute // the default of guests.starved_after
 	// The rest are in seconds.
 	hungerInterval = 60  // between two looks at a guest that is held
 	idleMemory     = 300 // over which a GPU's idle time is averaged
@@ -52,6 +52,8 @@ type guest struct {
 	hunger guestrule.Hunger
 	held   bool    // its owners want the GPU, and so does it
 	onHeld float64 // this run's work on a GPU that had owners
+	// sentAway is why it has just left a GPU. The agent then looks for another, once and with no delay.
+	sentAway share.Departure
 }
 
 // backlog keeps the same number of guests in the cluster. One that is sent away loses all its work.
@@ -88,7 +90,8 @@ func (b *backlog) submit(place int) {
 
 // try starts a guest whose delay is over. Slurm picks a GPU blindly, and the agent there passes the guest on if it must.
 func (b *backlog) try(place int) {
-	g := &b.guests[place]
+	g, why := &b.guests[place], b.guests[place].sentAway
+	g.sentAway = ""
 	b.timers.set(place, math.Inf(1))
 	if b.vacant == 0 {
 		b.inLine = append(b.inLine, g)
@@ -96,15 +99,18 @@ func (b *backlog) try(place int) {
 	}
 	indexes, offers, ask := b.indexes[:0], b.offers[:0], max(allocated(g.Memory), 1)
 	for i := range b.devices {
-		if !b.devices[i].closed {
-			indexes, offers = append(indexes, i), append(offers, b.offer(i, ask))
+		if b.devices[i].closed {
+			continue
+		}
+		if offer := b.offer(i, ask); why != share.Starved || !guestrule.IsBusy(offer) {
+			indexes, offers = append(indexes, i), append(offers, offer)
 		}
 	}
 	b.indexes, b.offers = indexes, offers
 	switch best, found := guestrule.Best(offers, ask); {
 	case !found:
 		b.sendBack(g)
-	case offers[0].Room >= ask && !guestrule.IsWorthMoving(offers[0], offers[best]):
+	case why == "" && offers[0].Room >= ask && !guestrule.IsWorthMoving(offers[0], offers[best]):
 		b.host(indexes[0], g)
 	default:
 		b.host(indexes[best], g)
@@ -172,9 +178,14 @@ func (b *backlog) host(index int, g *guest) {
 	b.updateSpeeds(index)
 }
 
-func (b *backlog) sendAway(d *device) {
+func (b *backlog) sendAway(d *device, why share.Departure) {
 	b.work.SentAway++
-	b.sendBack(d.guest)
+	if g := d.guest; b.lending == lendsToGuests {
+		g.sentAway, g.restarts = why, g.restarts+1
+		b.timers.set(g.place, b.now+leaving)
+	} else {
+		b.sendBack(g)
+	}
 	d.guest = nil
 }
 
@@ -199,7 +210,7 @@ func (b *backlog) review(d *device) {
 	barred := len(d.jobs) > 0 && b.lending == lendsFreeGPUs
 	if d.guest != nil && (barred || len(d.jobs) > 0 && guestrule.Crowds(b.freeMemory(d))) {
 		d.jobs[len(d.jobs)-1].stop += leaving
-		b.sendAway(d)
+		b.sendAway(d, share.MemoryTaken)
 	}
 	switch closed := barred || d.guest != nil; {
 	case closed && !d.closed:
@@ -235,6 +246,6 @@ func (b *backlog) change(d *device) {
 		b.submit(g.place)
 		d.guest = nil
 	case g.hunger.Add(0, 0, patience):
-		b.sendAway(d)
+		b.sendAway(d, share.Starved)
 	}
 }
