@@ -47,8 +47,8 @@ The files are in the form of Alibaba's 2023 GPU trace:
 			}
 			return showSimulation(cmd, result, plot.Page{
 				Title: "Filling a cluster (simulated)",
-				Lead: fmt.Sprintf("Simulated: once jobs have asked for 130%% of the %s, the policy %s has given out %.2f%% of them. It found room for %d of %d jobs.",
-					text.Count(result.GPUs, "GPU"), result.Policy, result.Allocated, result.Placed, result.Submitted),
+				Lead: fmt.Sprintf("Simulated: once jobs have asked for 130%% of the %s, the policy %s has given out %.2f%% of them. It found room for %s of %s.",
+					text.Count(result.GPUs, "GPU"), result.Policy, result.Allocated, counted(result.Placed), text.Count(result.Submitted, "job")),
 				Lines: []plot.Lines{{
 					Title: "GPUs allocated (%)", X: "demand so far (% of the GPUs)",
 					Names: []string{result.Policy}, Series: [][]float64{result.Curve},

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strconv"
 
 	"cotenant/agent/pack/plot"
 	"cotenant/agent/pack/replay"
@@ -52,13 +51,26 @@ func siteLead(report replay.Report) string {
 			text.Count(report.Jobs, "job"))
 	}
 	today, auto := report.Results[0], report.Result(replay.OneGPUAuto)
-	lead := fmt.Sprintf("Simulated, %s on %s. With one_gpu: auto, and no user changing a line, %s would get a share, and %d of them would start twice. Jobs would end %s %s today.",
-		text.Count(report.Jobs, "job"), text.Count(report.GPUs, "GPU"), text.Count(auto.Shrunk.Jobs, "job"), auto.Shrunk.RunTwice,
+	lead := fmt.Sprintf("Simulated, %s on %s. With one_gpu: auto, and no user changing a line, %s would get a share, and %s of them would start twice. Jobs would end %s %s today.",
+		text.Count(report.Jobs, "job"), text.Count(report.GPUs, "GPU"), text.Count(auto.Shrunk.Jobs, "job"), noneOr(auto.Shrunk.RunTwice),
 		sooner(report, auto.Policy, today.Policy), than(report, auto.Policy, today.Policy))
-	if auto.GPUsNeeded != nil && today.GPUsNeeded != nil {
-		lead += fmt.Sprintf(" To end them about as soon as today, %s would do, against %d without it.", text.Count(*auto.GPUsNeeded, "GPU"), *today.GPUsNeeded)
+	switch {
+	case auto.GPUsNeeded == nil || today.GPUsNeeded == nil:
+		return lead
+	case *auto.GPUsNeeded == *today.GPUsNeeded:
+		return lead + fmt.Sprintf(" To end them about as soon as today takes %s, with it or without.", text.Count(*auto.GPUsNeeded, "GPU"))
+	default:
+		return lead + fmt.Sprintf(" To end them about as soon as today takes %s with it, and %s without.", text.Count(*auto.GPUsNeeded, "GPU"), counted(*today.GPUsNeeded))
 	}
-	return lead
+}
+
+func counted(count int) string { return text.Number(float64(count)) }
+
+func noneOr(count int) string {
+	if count == 0 {
+		return "none"
+	}
+	return counted(count)
 }
 
 // noticeable is the least gain that shows as a percentage with one decimal.
@@ -101,11 +113,11 @@ func resultTable(title string, results []replay.Result) plot.Table {
 		table.Headings[len(table.Headings)-1] = "ENERGY"
 	}
 	for _, r := range results {
-		last := text.Or(r.GPUsNeeded, strconv.Itoa)
+		last := text.Or(r.GPUsNeeded, counted)
 		if hasEnergy {
 			last = text.Energy(*r.Energy * 3.6e6)
 		}
-		table.Rows = append(table.Rows, []string{r.Policy, r.Asks, wholeSeconds(r.Wait), text.Span(r.Completion), fmt.Sprintf("%.0f", r.Refused), last})
+		table.Rows = append(table.Rows, []string{r.Policy, r.Asks, wholeSeconds(r.Wait), text.Span(r.Completion), text.Number(math.Round(r.Refused)), last})
 	}
 	return table
 }
@@ -119,7 +131,7 @@ func poolTables(report replay.Report) []plot.Table {
 	for _, pool := range report.Pools {
 		name := text.Clean(cmp.Or(pool.Name, "all"))
 		waits.Rows = append(waits.Rows, []string{
-			name, strconv.Itoa(pool.GPUs), strconv.Itoa(pool.Jobs), strconv.Itoa(pool.CanShare), text.Or(pool.RealWait, wholeSeconds), wholeSeconds(pool.Wait),
+			name, counted(pool.GPUs), counted(pool.Jobs), counted(pool.CanShare), text.Or(pool.RealWait, wholeSeconds), wholeSeconds(pool.Wait),
 		})
 		if len(report.Pools) > 1 && pool.CanShare > 0 {
 			each = append(each, resultTable("Pool "+name, pool.Results))

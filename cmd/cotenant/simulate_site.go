@@ -29,6 +29,7 @@ type siteTrace struct {
 	pools                  map[string]*sitePool
 	users                  userNumbers
 	jobs, skipped, assumed int
+	overstated             int // jobs whose busy share is only known at its highest
 }
 
 // userNumbers stand in for uids, which a dump from another host does not give.
@@ -93,7 +94,11 @@ func (f *replayFlags) replaySite(cmd *cobra.Command) (replay.Report, error) {
 		fmt.Sprintf("Nodes have %s. A GPU whose size was not recorded or given has %s.", text.Count(f.perNode, "GPU"), share.FormatSize(gpuMemory)))
 	if trace.assumed > 0 {
 		report.Assumptions = append(report.Assumptions, fmt.Sprintf(
-			"%d jobs have an assumed busy share or memory (--assume-busy, --assume-memory). Assumed memory never varies, so it causes no restart.", trace.assumed))
+			"For %s the busy share or the memory is assumed (--assume-busy, --assume-memory). Assumed memory never varies, so it causes no restart.", text.Count(trace.assumed, "job")))
+	}
+	if trace.overstated > 0 {
+		report.Assumptions = append(report.Assumptions, fmt.Sprintf(
+			"For %s the busy share is Slurm's gres/gpuutil, which is the highest sample and not the mean. That understates the gain.", text.Count(trace.overstated, "job")))
 	}
 	if trace.skipped > 0 {
 		report.Assumptions = append(report.Assumptions, fmt.Sprintf("%s had no start or no run time, and could not be replayed.", text.Count(trace.skipped, "job")))
@@ -128,10 +133,16 @@ func (t *siteTrace) add(record fleet.Job) {
 	if gpus < 1 {
 		job.Share = gpus
 	}
-	for _, held := range record.Allocations() {
+	allocations, usage := record.Allocations(), record.Usage()
+	if run := record.StandIn(0); run != nil && len(record.Runs) == 0 {
+		allocations, usage = run.Allocations, run.Usage
+	}
+	for _, held := range allocations {
 		pool.memory = cmp.Or(pool.memory, held.GPUMemory)
 	}
-	t.addUse(&job, record.Usage())
+	if t.addUse(&job, usage); job.CanShare() && usage.BusySource == "sacct" {
+		t.overstated++
+	}
 	pool.jobs = append(pool.jobs, job)
 }
 

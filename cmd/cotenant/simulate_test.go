@@ -41,8 +41,18 @@ func TestSimulateASitesDump(t *testing.T) {
 		t.Errorf("jobs of unknown use: got %+v", got)
 	}
 	light := decodeOutput[replay.Report](t, append(args, "--assume-busy", "20%", "--assume-memory", "8G")...)
-	if got := light.Result(replay.Cotenant); got.Completion > 3*3600 || got.Shared != 9 || !strings.Contains(fmt.Sprint(light.Assumptions), "10 jobs have an assumed") {
+	if got := light.Result(replay.Cotenant); got.Completion > 3*3600 || got.Shared != 9 || !strings.Contains(fmt.Sprint(light.Assumptions), "For 10 jobs the busy share or") {
 		t.Errorf("light jobs: got %+v", light)
+	}
+}
+
+func TestSimulateWithSlurmsOwnFigures(t *testing.T) {
+	dump := savedAs(t, "jobs.txt", "JobID|User|Start|End|NTasks|AllocTRES|TRESUsageInMax|TRESUsageInTot\n"+
+		"1|ann|2026-01-01T08:00:00|2026-01-01T09:00:00||gres/gpu=1||\n"+
+		"1.batch||2026-01-01T08:00:00|2026-01-01T09:00:00|1|gres/gpu=1|gres/gpumem=12G,gres/gpuutil=20|gres/gpumem=12G,gres/gpuutil=20\n")
+	report := decodeOutput[replay.Report](t, "simulate", "replay", "--from", dump)
+	if report.Result(replay.Spread).Shared != 1 || !strings.Contains(fmt.Sprint(report.Assumptions), "highest sample") {
+		t.Errorf("got %+v", report)
 	}
 }
 

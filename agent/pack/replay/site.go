@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"golang.org/x/sync/errgroup"
+
+	"cotenant/agent/share"
 )
 
 // MaxJobs is the longest trace that is replayed.
@@ -73,8 +75,8 @@ func WhatIfPools(pools ...Pool) (Report, error) {
 		report.Results = append(report.Results, result)
 	}
 	report.Assumptions = []string{
-		fmt.Sprintf("%d of %d jobs can share: they have one GPU, and their busy share and memory are known or assumed. The others keep what they asked for, on any nodes.",
-			canShare, report.Jobs),
+		fmt.Sprintf("%s of %s jobs can share: they have one GPU, and their busy share and memory are known or assumed. The others keep what they asked for, on any nodes.",
+			share.FormatNumber(float64(canShare)), share.FormatNumber(float64(report.Jobs))),
 		fmt.Sprintf("The GPUs needed are the fewest whole nodes on which the mean completion time is at most %.0f%% above that of the first row. A dash says that twice the GPUs would not do.", 100*(asSoon-1)),
 		"Each recorded run time is taken as the job's time alone. cotenant starts with no history, and learns as jobs end.",
 		slurmAssumption, turnsAssumption, restartAssumption,
