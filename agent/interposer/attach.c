@@ -94,7 +94,7 @@ static void after_fork(void)
 	page = mapped = NULL;
 	slot = NULL;
 	annex = NULL;
-	tried = joined = dying = false;
+	tried = joined = dying = announcing = false;
 	pthread_mutex_init(&attach_lock, NULL);
 	gate_after_fork();
 	queue_after_fork();
@@ -178,6 +178,7 @@ static bool claim_slot(void)
 		annex->most_bytes = annex->changes = annex->excess = annex->turn = annex->waiting_since = annex->stuck_at = 0;
 		annex->unmeasured = 0;
 		annex->in_use = 1;
+		mapped->idle_cards[i] = CAN_LEND;
 		slot->sampled_at = clock_ns();
 		raise_to(&mapped->slots_used, i + 1);
 		return true;

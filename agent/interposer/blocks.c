@@ -90,6 +90,8 @@ CUresult finish_allocation(CUresult result, struct block block)
 		ledger_release(block.bytes);
 	}
 	ledger_end_change();
+	if (result == CUDA_SUCCESS && block.bytes)
+		reclaim_headroom();
 	return result;
 }
 

@@ -78,7 +78,7 @@ static CUresult after_creation(CUresult result, CUcontext *context, CUdevice pri
 	{                                                                                                              \
 		if (!before_creation())                                                                                \
 			return CUDA_ERROR_OUT_OF_MEMORY;                                                               \
-		return after_creation(REAL(name) arguments, context, NOT_PRIMARY);                                     \
+		return after_creation(RECLAIMING(device, 0, REAL(name) arguments), context, NOT_PRIMARY);              \
 	}
 
 CREATE(cuCtxCreate_v2, (CUcontext * context, unsigned flags, CUdevice device), (context, flags, device))
@@ -97,7 +97,7 @@ EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 	if (primary[device])
 		result = REAL(cuDevicePrimaryCtxRetain)(context, device);
 	else if (before_creation())
-		result = after_creation(REAL(cuDevicePrimaryCtxRetain)(context, device), context, device);
+		result = after_creation(RECLAIMING(device, 0, REAL(cuDevicePrimaryCtxRetain)(context, device)), context, device);
 	if (result == CUDA_SUCCESS && page) {
 		primary[device] = *context;
 		retained[device]++;
@@ -111,7 +111,7 @@ EXPORT CUresult cuCtxSetLimit(int limit, size_t value)
 {
 	size_t before;
 	bool changes = page && REAL(cuCtxGetLimit)(&before, limit) == CUDA_SUCCESS && value != before;
-	CUresult result = REAL(cuCtxSetLimit)(limit, value);
+	CUresult result = RECLAIMING(CURRENT_DEVICE, 0, REAL(cuCtxSetLimit)(limit, value));
 	if (result != CUDA_SUCCESS || !changes)
 		return result;
 	if (value < before) {

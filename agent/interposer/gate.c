@@ -8,7 +8,7 @@
 
 atomic_int gate_waiters;
 atomic_bool always_paced;   // whatever the agent says: a job with a cap under MPS
-atomic_bool always_checked; // the process is dying, or the job is far past its memory limit
+atomic_bool always_checked; // the process is dying or announces its launches, or the job is far past its memory limit
 
 // Threads get their batches in the order in which they asked, and only the first one polls the driver.
 static struct waiter {
@@ -16,15 +16,16 @@ static struct waiter {
 	struct waiter *next;
 } *line; // under streams_lock
 
-// gate_state is the agent's order, or 0 once its lease has run out.
+// gate_state is the agent's order. Once its lease has run out, a guest is held and any other job is free.
 uint32_t gate_state(uint64_t now)
 {
 	uint32_t state = page->gate;
 	uint64_t until = page->lease_until;
-	if (!state || (now < until && until - now <= LONGEST_LEASE))
+	uint32_t lapsed = page->is_guest ? GATE_HOLD | GATE_PACE : 0;
+	if (state == lapsed || (now < until && until - now <= LONGEST_LEASE))
 		return state;
-	atomic_compare_exchange_strong(&page->gate, &state, 0);
-	return 0;
+	atomic_compare_exchange_strong(&page->gate, &state, lapsed);
+	return lapsed;
 }
 
 static struct waiter **place_of(struct waiter *waiter)
@@ -107,7 +108,7 @@ bool gate_pass(CUstream stream, struct lane **lane)
 	if (is_overdrawn())
 		return false;
 	struct lane *own = *lane = lane_for(stream);
-	uint32_t gate = PEEK(page->gate);
+	uint32_t gate = PEEK(page->is_guest) ? gate_state(clock_ns()) : PEEK(page->gate);
 	if ((gate & GATE_CALL) && !PEEK(burst_is_open)) {
 		publish_wanting();
 		ring_agent();
@@ -119,6 +120,8 @@ bool gate_pass(CUstream stream, struct lane **lane)
 		sleep_ns(MILLISECOND);
 	if (!PEEK(burst_is_open))
 		burst_open(held);
+	if (PEEK(announcing))
+		lending_announce(own);
 	return true;
 }
 

@@ -1,5 +1,5 @@
 // The interposer meters a job's use of the GPU, caps its memory and makes it wait for its turn.
-// It does next to nothing before the first CUDA call, and no wait of its own is without a time limit.
+// It does next to nothing before the first CUDA call, and no wait of its own is without a time limit, but a guest's for its turn.
 #ifndef INTERPOSER_H
 #define INTERPOSER_H
 
@@ -104,6 +104,7 @@ struct lane {
 	word launched;	  // written by the lane's thread alone
 	word allowed;	  // how far that may go without asking: see queue.c
 	word finished;	  // launches known to be done
+	atomic_uint cards; // its context's GPU, as cards_of gives it; 0 until that is needed
 
 	// The rest is under streams_lock.
 	uint64_t allowed_from; // launched, when it last asked
@@ -221,6 +222,45 @@ void ledger_after_fork(void);
 void blocks_after_fork(void);
 CUresult finish_allocation(CUresult result, struct block block);
 CUresult finish_free(CUresult result, struct block block);
+
+// lending.c
+enum { CURRENT_DEVICE = -1 };
+
+extern atomic_bool announcing;
+unsigned card_with(const struct page *job, const unsigned char uuid[16]);
+unsigned cards_of(const struct page *job, CUdevice device);
+void lending_announce(struct lane *lane);
+void lending_publish(uint64_t now);
+bool lending_is_on(const struct page *job);
+
+static inline int card_count(const struct page *job) { return MIN(job->card_count, CARDS); }
+
+#define EACH_CARD(job, card, mask)                                                                                     \
+	for (__auto_type card = (job)->cards; card < (job)->cards + card_count(job); card++)                           \
+		if ((mask) >> (card - (job)->cards) & 1)
+
+// reclaim.c
+struct reclaim {
+	CUdevice device;
+	uint64_t bytes; // 0 if unknown
+	uint64_t since;
+	bool is_last;
+};
+
+bool reclaim_retry(struct reclaim *wait);
+void reclaim_headroom(void);
+void reclaim_await_figures(struct page *job);
+uint64_t reclaimable(const struct page *job, unsigned cards);
+
+// RECLAIMING makes a call to the driver, and makes it again for as long as it may lack only a guest's memory.
+#define RECLAIMING(on_device, size, call)                                                                              \
+	({                                                                                                             \
+		struct reclaim wait = {.device = on_device, .bytes = size};                                            \
+		CUresult outcome;                                                                                      \
+		while ((outcome = call) == CUDA_ERROR_OUT_OF_MEMORY && reclaim_retry(&wait))                           \
+			;                                                                                              \
+		outcome;                                                                                               \
+	})
 
 // contexts.c
 void contexts_after_fork(void);

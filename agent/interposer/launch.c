@@ -38,9 +38,11 @@ static inline CUresult after_launch(struct lane *lane, CUresult result)
 	{                                                                                                              \
 		struct lane *lane = last_lane;                                                                         \
 		CUstream target = or_default(stream, fallback);                                                        \
-		if (!may_go_at_once(lane, target) && !gate_pass(target, &lane))                                        \
+		if (may_go_at_once(lane, target))                                                                      \
+			return after_launch(lane, REAL(name) arguments);                                               \
+		if (!gate_pass(target, &lane))                                                                         \
 			return CUDA_ERROR_OUT_OF_MEMORY;                                                               \
-		return after_launch(lane, REAL(name) arguments);                                                       \
+		return after_launch(lane, RECLAIMING(CURRENT_DEVICE, 0, REAL(name) arguments));                        \
 	}
 
 #define LAUNCHES(name, parameters, arguments, stream)                                                                  \

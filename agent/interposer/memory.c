@@ -27,13 +27,14 @@ static uint64_t footprint(uint64_t bytes)
 }
 
 // ALLOCATE is the body of a wrapper that makes *out with the driver's `call`.
-#define ALLOCATE(block_kind, out, size, owner, call)                                                                   \
+#define ALLOCATE(block_kind, out, size, owner, call) ALLOCATE_ON(CURRENT_DEVICE, block_kind, out, size, owner, call)
+#define ALLOCATE_ON(device, block_kind, out, size, owner, call)                                                        \
 	if (!attach())                                                                                                 \
 		return locked_out() ? CUDA_ERROR_OUT_OF_MEMORY : call;                                                 \
 	struct block block = {.kind = block_kind, .bytes = footprint(size), .context = owner};                         \
 	if (!ledger_reserve(block.bytes))                                                                              \
 		return CUDA_ERROR_OUT_OF_MEMORY;                                                                       \
-	CUresult result = call;                                                                                        \
+	CUresult result = RECLAIMING(device, block.bytes, call);                                                       \
 	block.id = result == CUDA_SUCCESS ? (uint64_t)*(out) : 0;                                                      \
 	return finish_allocation(result, block)
 
@@ -78,7 +79,7 @@ EXPORT CUresult cuMemAllocPitch_v2(CUdeviceptr *pointer, size_t *pitch, size_t w
 	struct block block = {.kind = POINTER, .bytes = footprint(times(width, height)), .context = current_context()};
 	if (!ledger_reserve(block.bytes))
 		return CUDA_ERROR_OUT_OF_MEMORY;
-	CUresult result = REAL(cuMemAllocPitch_v2)(pointer, pitch, width, height, element);
+	CUresult result = RECLAIMING(CURRENT_DEVICE, block.bytes, REAL(cuMemAllocPitch_v2)(pointer, pitch, width, height, element));
 	if (result != CUDA_SUCCESS)
 		return finish_allocation(result, block);
 	if (!ledger_reserve(footprint(*pitch * height) - block.bytes)) {
@@ -162,7 +163,8 @@ EXPORT CUresult cuMipmappedArrayDestroy(void *array)
 EXPORT CUresult cuMemCreate(uint64_t *handle, size_t bytes, const struct memory_properties *properties, uint64_t flags)
 {
 	bool on_device = properties && properties->location_type == CU_MEM_LOCATION_TYPE_DEVICE;
-	ALLOCATE(HANDLE, handle, on_device ? bytes : 0, NULL, REAL(cuMemCreate)(handle, bytes, properties, flags));
+	ALLOCATE_ON(on_device ? properties->location_id : CURRENT_DEVICE, HANDLE, handle, on_device ? bytes : 0, NULL,
+		    REAL(cuMemCreate)(handle, bytes, properties, flags));
 }
 
 EXPORT CUresult cuMemRelease(uint64_t handle)
@@ -213,7 +215,14 @@ static uint64_t memory_limit(void) { return job_page() ? job_page()->memory_limi
 
 EXPORT CUresult cuMemGetInfo_v2(size_t *available, size_t *total)
 {
+	struct page *job = job_page();
+	if (job)
+		reclaim_await_figures(job);
 	CUresult result = REAL(cuMemGetInfo_v2)(available, total);
+	if (result == CUDA_SUCCESS && job && job->card_count && available) {
+		*available += reclaimable(job, cards_of(job, CURRENT_DEVICE));
+		*available = MIN(*available, total ? *total : SIZE_MAX);
+	}
 	uint64_t limit = result == CUDA_SUCCESS ? memory_limit() : 0;
 	if (!limit)
 		return result;

@@ -14,6 +14,7 @@ enum {
 	SLOTS = 4096,
 	FIRST_RELEASE_SLOTS = 64,
 	MASK_WORDS = SLOTS / 64, // a mask has a bit for each slot
+	CARDS = 16,
 	BUCKETS = 24,
 	HINT_BYTES = 256,
 	UUID_BYTES = 96,
@@ -28,6 +29,8 @@ enum {
 };
 
 enum { DYING = 1, ACKNOWLEDGED = 2 };
+
+#define CAN_LEND (UINT64_C(1) << 62) // in idle_cards: the process has this release's interposer, or a later one
 
 typedef _Atomic uint64_t word;
 
@@ -56,6 +59,22 @@ struct annex {
 struct masks {
 	word pending; // processes with unfinished work
 	word wanting; // those, and the ones that have just launched or wait to
+};
+
+// One of the GPUs of a job that is a guest, or may have one: see lending.c and reclaim.c.
+struct card {
+	// Written by the agent.
+	unsigned char uuid[16];
+	word told_at;
+	word shared_until; // till then, the other side may hold memory here
+	word guest_job;
+	word guest_bytes;
+	word guest_runs; // the job's next launch clears this, and touches the file
+
+	// Written by the job.
+	word used_at;
+	word came_at;	// that launch
+	word wanted_at; // it waits for the other side's memory
 };
 
 struct page {
@@ -109,6 +128,17 @@ struct page {
 	word rest_until;
 	struct masks more_masks[MASK_WORDS - 1];
 	struct annex annexes[SLOTS];
+
+	// Written by the agent.
+	word is_guest; // its launches wait once its lease has run out
+	word headroom; // with less free memory than this, an owner's guest must go
+	word card_count;
+	struct card cards[CARDS];
+
+	// Written by the job.
+	word reclaim_ns; // time spent waiting for the other side's memory
+	word reclaim_counted_at;
+	word idle_cards[SLOTS]; // for each process, a bit for each card on which it has no work and will announce any
 };
 
 #endif

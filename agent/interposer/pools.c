@@ -128,7 +128,8 @@ static CUresult allocated(CUresult result, const CUdeviceptr *pointer, CUstream 
 		struct block block = {.kind = POINTER, .bytes = bytes};                                                \
 		if (!reserve(from, &block))                                                                            \
 			return CUDA_ERROR_OUT_OF_MEMORY;                                                               \
-		return allocated(REAL(name) arguments, pointer, or_default(stream, fallback), block);                  \
+		CUresult result = RECLAIMING(CURRENT_DEVICE, bytes, REAL(name) arguments);                             \
+		return allocated(result, pointer, or_default(stream, fallback), block);                                \
 	}
 
 #define POOL_WRAPPERS(suffix, fallback)                                                                                \

@@ -80,6 +80,7 @@ static bool sample(uint64_t asked_at, bool maybe_pending, bool others_pending)
 	sampler.sampled_at = now;
 	sampler.burst_time = burst_time(now);
 	sampler.pending = pending || blocked;
+	lending_publish(now);
 	return publish(now, sampler.pending, wanting);
 }
 
@@ -139,7 +140,8 @@ static void ask_to_be_punctual(void)
 static void read_standing_orders(void)
 {
 	always_paced = page->thread_permille && page->thread_permille < 1000;
-	always_checked = page->overdrawn != 0;
+	announcing = lending_is_on(page);
+	always_checked = page->overdrawn || announcing;
 	if (dying)
 		always_checked = true;
 }

@@ -109,7 +109,7 @@ struct lane *lane_for(CUstream stream)
 			drop_events(lane);
 		lane->stream = stream;
 		lane->context = self->context;
-		lane->allowed = 0;
+		lane->allowed = lane->cards = 0;
 		lane->live = true;
 	}
 	pthread_mutex_unlock(&streams_lock);

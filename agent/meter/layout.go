@@ -33,6 +33,8 @@ const (
 
 	dying        = 1
 	acknowledged = 2
+
+	canLend = 1 << 62
 )
 
 type slot struct {
@@ -57,6 +59,19 @@ type annex struct {
 type masks struct {
 	pending atomic.Uint64
 	wanting atomic.Uint64
+}
+
+type card struct {
+	uuid        [16]byte
+	toldAt      atomic.Uint64
+	sharedUntil atomic.Uint64
+	guestJob    atomic.Uint64
+	guestBytes  atomic.Uint64
+	guestRuns   atomic.Uint64
+
+	usedAt   atomic.Uint64
+	cameAt   atomic.Uint64
+	wantedAt atomic.Uint64
 }
 
 type layout struct {
@@ -106,6 +121,15 @@ type layout struct {
 	restUntil        atomic.Uint64
 	moreMasks        [Slots/64 - 1]masks
 	annexes          [Slots]annex
+
+	isGuest   atomic.Uint64
+	headroom  atomic.Uint64
+	cardCount atomic.Uint64
+	cards     [Cards]card
+
+	reclaimNs        atomic.Uint64
+	reclaimCountedAt atomic.Uint64
+	idleCards        [Slots]atomic.Uint64
 }
 
 // slotsInUse bounds a search of the slots. Processes of the first release do not count themselves.

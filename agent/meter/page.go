@@ -38,6 +38,13 @@ type Settings struct {
 	MeasuresOnRequest bool
 	// ThreadCap is the job's part of the GPU's threads under MPS, which its processes then have to share. 0 is none.
 	ThreadCap float64
+
+	// Cards are the UUIDs of the GPUs of a job that is a guest, or may have one: see Meet.
+	Cards [Cards]string
+	// Guest makes the job's launches wait whenever it has no Order.
+	Guest bool
+	// Headroom is the free memory under which an owner waits for its guest to go.
+	Headroom uint64
 }
 
 // Page is one job's page. It is safe for concurrent use.
@@ -122,6 +129,7 @@ func (s Settings) write(l *layout) {
 	var hint [hintBytes]byte
 	copy(hint[:], strings.ToValidUTF8(line[:min(len(line), hintBytes-1)], ""))
 	l.hint = hint
+	s.writeLending(l)
 	l.magic.Store(pageMagic)
 }
 

@@ -34,10 +34,12 @@ func TestTheLayoutEqualsTheCHeader(t *testing.T) {
 	facts := map[string]any{
 		"PAGE_MAGIC": pageMagic, "STALE_NS": staleTime, "GATE_HOLD": gateHold, "GATE_PACE": gatePace,
 		"GATE_RING": gateRing, "GATE_CALL": gateCall, "FIRST_RELEASE_SLOTS": firstReleaseSlots, "DYING": dying, "ACKNOWLEDGED": acknowledged,
+		"CAN_LEND": canLend,
 	}
 	capital := regexp.MustCompile(`[A-Z]+`)
 	for name, mirror := range map[string]reflect.Type{
 		"page": reflect.TypeFor[layout](), "slot": reflect.TypeFor[slot](), "annex": reflect.TypeFor[annex](), "masks": reflect.TypeFor[masks](),
+		"card": reflect.TypeFor[card](),
 	} {
 		facts["sizeof(struct "+name+")"] = mirror.Size()
 		for field := range mirror.Fields() {
