@@ -34,6 +34,7 @@ type Config struct {
 	Timeslice  Timeslice   `mapstructure:"timeslice"`
 	MIG        MIG         `mapstructure:"mig"`
 	Interposer Interposer  `mapstructure:"interposer"`
+	Guests     Guests      `mapstructure:"guests"`
 	Pack       Pack        `mapstructure:"pack"`
 	Idle       Idle        `mapstructure:"idle"`
 	Live       Live        `mapstructure:"live"`
@@ -139,6 +140,7 @@ func Defaults() Config {
 		Timeslice:  Timeslice{SwitchCost: 100 * time.Microsecond},
 		MIG:        MIG{BatchWait: 5 * time.Second, SrunWait: 30 * time.Second, Patience: 5 * time.Minute},
 		Interposer: Interposer{Enabled: true, MIG: true},
+		Guests:     guestDefaults(),
 		Pack:       packDefaults(),
 		Live:       Live{Interval: 5 * time.Minute, UpdatesPerMinute: 2},
 		History:    historyDefaults(),

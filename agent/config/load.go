@@ -170,7 +170,8 @@ func (c *Config) validate() []error {
 			problems = append(problems, within(fmt.Sprintf("gpus[%d].context_reserve", i), *gpu.ContextReserve, 0, maxContextReserve))
 		}
 	}
-	return slices.Concat(problems, c.CPU.validate(), c.Pack.validate(), c.History.validate(), c.Idle.validate(), validatePolicies(c.Policies))
+	return slices.Concat(problems, c.CPU.validate(), c.Pack.validate(), c.History.validate(), c.Idle.validate(), c.Guests.validate(),
+		validatePolicies(c.Policies))
 }
 
 const maxContextReserve = Size(8 * share.GiB)

@@ -26,6 +26,9 @@ const (
 	briefTimeout = 500 * time.Millisecond
 )
 
+// guestVariable is the option as the submit filter saw it, whichever client sent the job.
+const guestVariable = "SPANK__SLURM_SPANK_OPTION_cotenant_gpu_guest"
+
 // Script runs the prolog or the epilog, from the environment that slurmd built.
 func Script(op api.Op, getenv func(string) string) error {
 	began := time.Now()
@@ -39,13 +42,13 @@ func Script(op api.Op, getenv func(string) string) error {
 	}
 	runDir := site.ForNode(site.Load(site.Path()).RunDir, getenv("SLURMD_NODENAME"))
 	if op == api.Prolog {
-		return prolog(runDir, request, getenv("SLURM_JOB_GPUS"))
+		return prolog(runDir, request, getenv("SLURM_JOB_GPUS"), getenv(guestVariable) != "")
 	}
 	request.Time = began
 	return epilog(runDir, request)
 }
 
-func prolog(runDir string, request api.Request, gpus string) error {
+func prolog(runDir string, request api.Request, gpus string, isGuest bool) error {
 	dir := jobdir.For(runDir, request.JobID)
 	defer noteExternStep(dir)
 	err := call(runDir, request, jobdir.PrologMustWait(runDir, gpus))
@@ -53,14 +56,18 @@ func prolog(runDir string, request api.Request, gpus string) error {
 		return nil
 	}
 	// The plugin notes steps in the folder, by which the agent finds the job later.
-	return errors.Join(err, dir.Create(), dir.WriteOptions(request.Options))
+	err = errors.Join(err, dir.Create(), dir.WriteOptions(request.Options))
+	if isGuest {
+		err = errors.Join(err, dir.MarkExpectedGuest())
+	}
+	return err
 }
 
 func epilog(runDir string, request api.Request) error {
 	dir := jobdir.For(runDir, request.JobID)
 	// The next job may need the MIG instance or the place at an MPS server that this one gives back.
 	grant, granted := dir.ReadGrant()
-	err := call(runDir, request, granted && grant.Mode != share.Whole && grant.Mode != share.Observed)
+	err := call(runDir, request, granted && grant.Mode != share.Whole && grant.Mode != share.Observed && grant.Mode != share.Guest)
 	if err == nil {
 		return nil
 	}

@@ -6,6 +6,11 @@
 //	jobs/ID/run          the run's record as it was when its limits were set up
 //	jobs/ID/steps/PID    a step: named after its slurmstepd, holding a task's /proc/PID/cgroup
 //	jobs/ID/meter        the page shared with the interposer
+//	jobs/ID/guest        marks a guest whose prolog found no agent
+//	jobs/ID/lease        marks a guest, which goes once the agent stops touching this
+//	jobs/ID/leave        says that a guest is sent away, and why
+//	jobs/ID/unmetered    marks a job that hosts no guests, since it has processes without the interposer
+//	guests               says that the node may have guests
 //	ended/ID.RESTART     an epilog that the agent missed
 //	awaited              the GPUs on which a whole-GPU job's prolog must wait for the agent
 package jobdir

@@ -72,6 +72,9 @@ func (n *Node) admit(ctx context.Context, id uint32, options share.Options) (*ro
 		return nil, err
 	}
 	job, err := n.runningJob(ctx, id)
+	if err == nil {
+		err = n.seatGuest(&job, options)
+	}
 	if err != nil || len(job.GPUs) == 0 {
 		return nil, err
 	}
@@ -185,7 +188,7 @@ func (n *Node) confirmRival(ctx context.Context, j *roster.Job) (id uint32) {
 			}
 		}
 	}
-	if len(rivals) == 0 || j.Resumed || len(j.Dir.Steps()) > 0 {
+	if len(rivals) == 0 || j.IsGuest() || j.Resumed || len(j.Dir.Steps()) > 0 {
 		return 0
 	}
 	active, _ := n.controller.Active(ctx, n.Name, rivals)

@@ -40,6 +40,8 @@ func (n *Node) decide(j *roster.Job, in arrival) error {
 	j.Request = request
 	j.Update(func(run *share.Run) { run.Request = request })
 	switch {
+	case j.IsGuest():
+		return limitGuest(j, badOption)
 	case j.Settings.ObserveOnly || in.earlier == share.Observed:
 		if j.HoldsShare() {
 			setMode(j, 0, share.Observed, "observe_only is set: no limits are in force")

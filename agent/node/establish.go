@@ -19,9 +19,15 @@ func (n *Node) establish(ctx context.Context, j *roster.Job) error {
 	if err := j.Dir.Create(); err != nil {
 		return err
 	}
+	if err := n.guests.BeforeOwner(j); err != nil {
+		return err
+	}
 	grant, err := n.enforce(ctx, j)
 	if err != nil {
 		return err
+	}
+	if j.Refusal == "" && !j.IsGuest() {
+		n.guests.AdmitOwner(j)
 	}
 	keepTerms(j)
 	n.waiting.Started(ctx, j)

@@ -99,7 +99,7 @@ func (n *Node) resumeRun(ctx context.Context, run share.Run) error {
 	if earlier := n.roster.Job(j.JobID); earlier != nil {
 		n.endRun(ctx, earlier, lastSeen(earlier))
 	}
-	if j.SharesMemory() {
+	if j.SharesMemory() && !j.IsGuest() {
 		j.Settings.Memory.ContextReserve = reserveBehind(j.Allocation(), j.Card())
 	}
 	j.Recorded, j.Resumed = true, true

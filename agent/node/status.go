@@ -27,6 +27,7 @@ func (n *Node) describeCard(c *roster.Card) share.GPUStatus {
 		Jobs: []share.JobStatus{}, MIGInstances: []share.MIGInstance{}, MIGFits: []string{},
 		Shortfalls: c.Shortfalls.Load(), ShortfallSeconds: time.Duration(c.TimeShort.Load()).Seconds(), Harm: c.Harm.Read(),
 	}
+	gpu.Guests = n.guests.Counts(c)
 	if load := c.Load.Load(); load != nil {
 		gpu.MemoryUsed, gpu.Busy, gpu.Watts = load.MemoryUsed, load.Busy, load.Watts
 		gpu.EnergyJoules, gpu.IdleEnergyJoules = load.Joules, load.IdleJoules
@@ -34,6 +35,8 @@ func (n *Node) describeCard(c *roster.Card) share.GPUStatus {
 	gpu.Held = new(0.0)
 	for _, j := range n.roster.JobsOn(c) {
 		*gpu.Held += j.AllocationOn(c).Share
+	}
+	for _, j := range slices.Concat(n.roster.JobsOn(c), n.roster.GuestsOn(c)) {
 		if j.Stage() != roster.Admitted {
 			gpu.Jobs = append(gpu.Jobs, j.StatusOn(c))
 		}

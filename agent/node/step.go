@@ -115,6 +115,7 @@ func (n *Node) tryStep(ctx context.Context, caller api.Caller, request api.Reque
 	if grant.Warning == "" && !request.Batch && asksOtherwise(request.Options, j) {
 		grant.Warning = "--gpu-share, --gpu-mode and --gpu-limit are for a whole job: this step keeps the job's."
 	}
+	n.guests.AwaitOwnersTurn(ctx, j)
 	n.modes.For(j).StepStarting(ctx, j, caller.PID, &grant)
 	return &grant, nil
 }

@@ -5,6 +5,7 @@ import (
 
 	"cotenant/agent/history"
 	"cotenant/agent/internal/enforce"
+	"cotenant/agent/internal/enforce/guestmode"
 	"cotenant/agent/internal/enforce/migmode"
 	"cotenant/agent/internal/enforce/mpsmode"
 	"cotenant/agent/internal/enforce/slicemode"
@@ -33,6 +34,7 @@ type cluster interface {
 	inventory
 	grow.Controller
 	idle.Controller
+	guestmode.Controller
 	mpsmode.Controller
 	publish.Controller
 	publish.Comments
@@ -53,6 +55,7 @@ type waitingRoom interface {
 // wired holds the parts that the node calls in the course of a job's life.
 type wired struct {
 	modes     enforce.Modes
+	guests    *guestmode.Enforcer
 	waiting   waitingRoom
 	sampler   *sampling.Sampler
 	recorder  *recorder.Recorder
@@ -78,8 +81,10 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 	n.publisher = publish.New(node, cluster, n.Driver.Version)
 	n.history = history.New(*node.Settings(), n.Store, n.Slurm, n.Status, n.Log)
 	n.recorder = recorder.New(node, n.Store, n.history.RunEnded)
+	n.guests = guestmode.New(node, cluster, n.publisher.Changed)
 
 	n.modes = enforce.Modes{
+		share.Guest:     n.guests,
 		share.Whole:     wholemode.Enforcer{},
 		share.Timeslice: slicemode.New(node),
 		share.MPS:       mpsmode.New(node, cluster, n.Driver.Version),
@@ -107,7 +112,7 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 		watching.Deliver(round)
 	})
 	n.onScriptFailure = append(n.onScriptFailure, grower.ScriptFailed)
-	n.beforeRelease = append(n.beforeRelease, lender.Leave)
+	n.beforeRelease = append(n.beforeRelease, n.guests.ReleaseOwner, lender.Leave)
 	n.afterRelease = append(n.afterRelease, room.Leave, n.publisher.Released)
 	n.loops = append(n.loops, n.reconcileLoop, n.fetchFactsEarly, n.seekUnheard,
 		n.sampler.Run, watching.Run, n.publisher.Run, publish.NewLive(node, cluster).Run, room.Run, lender.Run, n.history.Run)

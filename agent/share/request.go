@@ -42,6 +42,8 @@ type Options struct {
 	Limit      string `json:"limit,omitempty"`
 	Grow       bool   `json:"grow,omitempty"`
 	Interposer string `json:"interposer,omitempty"`
+	Guest      string `json:"guest,omitempty"`
+	Alone      bool   `json:"alone,omitempty"`
 }
 
 // Request is Options, parsed.
@@ -50,11 +52,13 @@ type Request struct {
 	Limit        float64 `json:"limit,omitempty"` // ceiling on compute, 0 to 1; 0 if none was given
 	Grow         bool    `json:"grow,omitempty"`
 	NoInterposer bool    `json:"no_interposer,omitempty"`
+	Guest        uint64  `json:"guest_bytes,omitempty"` // the memory that a guest asked for
+	Alone        bool    `json:"alone,omitempty"`       // It wants no guest on its GPUs.
 }
 
 // Parse checks the options and names the one at fault.
 func (o Options) Parse() (Request, error) {
-	request := Request{Mode: Auto, Grow: o.Grow}
+	request := Request{Mode: Auto, Grow: o.Grow, Alone: o.Alone}
 	var err error
 	if o.Mode != "" {
 		if request.Mode, err = ParseMode(o.Mode); err != nil {
@@ -64,6 +68,11 @@ func (o Options) Parse() (Request, error) {
 	if o.Limit != "" {
 		if request.Limit, err = ParsePercent(o.Limit); err != nil {
 			return Request{}, fmt.Errorf("--gpu-limit: %w", err)
+		}
+	}
+	if o.Guest != "" {
+		if request.Guest, err = ParseSize(o.Guest); err != nil {
+			return Request{}, fmt.Errorf("--gpu-guest: %w", err)
 		}
 	}
 	if o.Interposer != "" {

@@ -16,6 +16,7 @@ type Device struct {
 	Type   string
 	Counts map[string]int // what it offers of "gpu", "shard" and "mps"
 	Cores  string         // those that are near it, in Slurm's numbers; empty if gres.conf does not say
+	Guest  GuestSlot      `json:",omitzero"`
 }
 
 var deviceLine = regexp.MustCompile(`Gres Name=(gpu|shard|mps) Type=(\S+) Count=(\d+) .*?File=(\S+)(?: Cores=([\d,-]+))?`)
@@ -67,7 +68,7 @@ func parseDevices(text string) ([]Device, error) {
 			}
 		}
 	}
-	return devices, nil
+	return devices, readGuestSlots(text, devices)
 }
 
 func deviceFiles(list string) ([]string, error) {

@@ -22,6 +22,8 @@ type Job struct {
 	CPUs      []int // allocated here, in Slurm's own numbering
 	AskedCPUs int   // the most that its request can need here
 	GPUs      []Holding
+	// GuestSlots may also be real network cards: only a node's Devices tell.
+	GuestSlots []GuestSlot `json:",omitzero"`
 
 	Requeue  bool   // it allows itself to be requeued
 	Request  string // TresPerNode
@@ -29,6 +31,8 @@ type Job struct {
 	Required string // ReqNodeList
 	Comment  string
 	Marks    Marks
+
+	AdminComment string `json:"-"`
 
 	Priority int           `json:",omitzero"` // 0 while it is held
 	Nice     int           `json:",omitzero"`
@@ -278,7 +282,7 @@ func (j *Job) readDetails(text, node string) error {
 		if seen {
 			return ErrAmbiguous
 		}
-		seen, j.GPUs = true, holdings
+		seen, j.GPUs, j.GuestSlots = true, holdings, parseGuestSlots(detail[4])
 		j.MemoryMiB, _ = strconv.Atoi(detail[3])
 		if j.CPUs, err = parseNumbers(detail[2]); err != nil {
 			return fmt.Errorf("CPU_IDs: %w", err)

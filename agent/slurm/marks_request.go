@@ -20,7 +20,10 @@ func markedValues(text string) map[string]string {
 
 func parseOptions(text string) *share.Options {
 	values := markedValues(text)
-	return &share.Options{Mode: values["mode"], Limit: values["limit"], Grow: values["grow"] != "", Interposer: values["interposer"]}
+	return &share.Options{
+		Mode: values["mode"], Limit: values["limit"], Grow: values["grow"] != "", Interposer: values["interposer"],
+		Guest: values["guest"], Alone: values["alone"] != "",
+	}
 }
 
 // MarkedPolicy is the mode and limit that the filter found for a job.

@@ -173,7 +173,8 @@ func (s *Steering) InForce(excluded string) bool {
 
 // readMarks also gives back the owner's own ExcNodeList, for whoever requeues the job.
 func (j *Job) readMarks(text string) {
-	j.Marks = ParseMarks(freeText(text, "AdminComment"))
+	j.AdminComment = freeText(text, "AdminComment")
+	j.Marks = ParseMarks(j.AdminComment)
 	if j.Marks.Steering.InForce(j.Excluded) {
 		j.Excluded = j.Marks.Steering.Own
 	}

@@ -47,6 +47,7 @@ func field(t *tuple, key string, run *share.Run) {
 		number(t, &run.Request.Limit, percent)
 		flag(t, &run.Request.Grow)
 		flag(t, &run.Request.NoInterposer)
+		flag(t, &run.Request.Alone)
 	case "use":
 		usage(t, &run.Usage)
 	case "cpu":

@@ -12,27 +12,28 @@ const (
 	Budget = 0.015
 	// savings is for how long an unused budget is kept.
 	savings = 500 * time.Millisecond
-	// handover covers the GPU's switches to the owner and back, and the time that it takes to hold a guest.
-	handover = time.Millisecond
+	// switches covers the GPU's switches to the owner and back.
+	switches = 500 * time.Microsecond
+	// closeLook spaces the moments while both sides have work.
+	closeLook = 500 * time.Microsecond
 )
 
 // Moment is what is seen of one GPU. Its times are on one clock.
 type Moment struct {
-	Now time.Duration
-	// OwnersBusy says that an owner has unfinished work, and OwnersSeen when one last had or launched any.
-	OwnersBusy bool
-	OwnersSeen time.Duration
-	// GuestBusy says that the guest has unfinished work.
-	GuestBusy bool
+	Now        time.Duration
+	OwnersBusy bool          // An owner has unfinished work.
+	OwnersSeen time.Duration // when one last had or launched any
+	OwnersCame time.Duration // the first launch that ended their last rest
+	GuestBusy  bool
 }
 
 // Turns decides when a guest may launch. A kernel cannot be cut short, so the owners lose some time
 // whenever they come back to a GPU on which a guest runs. The guest pays for that by staying out,
-// which keeps the loss within Budget however long its kernels are. The zero value holds the guest.
+// which keeps the loss within Budget however long its kernels are. The zero value is ready.
 type Turns struct {
-	running, draining bool
-	since             time.Duration // of the last moment
-	paidUntil         time.Duration
+	overlap   bool // At the last moment, both sides had work.
+	last      time.Duration
+	paidUntil time.Duration
 }
 
 // Verdict is what to do with the guest.
@@ -48,18 +49,17 @@ func (t *Turns) Step(m Moment) (v Verdict) {
 	quietAt := m.OwnersSeen + Quiet
 	wanted := m.OwnersBusy || m.Now < quietAt
 	switch {
-	case t.running && wanted && m.GuestBusy:
-		v.Lost = handover + m.Now - min(max(m.OwnersSeen, t.since), m.Now)
-		t.draining = true
-	case t.draining:
-		v.Lost, t.draining = m.Now-t.since, m.GuestBusy && wanted
+	case t.overlap:
+		v.Lost = m.Now - t.last
+	case wanted && m.GuestBusy:
+		v.Lost = switches + m.Now - min(max(m.OwnersCame, t.last), m.Now)
 	}
 	t.paidUntil = max(t.paidUntil, m.Now-savings) + time.Duration(float64(v.Lost)/Budget)
-	t.running, t.since = !wanted && m.Now >= t.paidUntil, m.Now
-	v.Run = t.running
-	if t.draining {
-		v.Soon = time.Millisecond / 2
-	} else if !t.running && !m.OwnersBusy {
+	t.overlap, t.last = wanted && m.GuestBusy, m.Now
+	v.Run = !wanted && m.Now >= t.paidUntil
+	if t.overlap {
+		v.Soon = closeLook
+	} else if !v.Run && !m.OwnersBusy {
 		v.Soon = max(quietAt, t.paidUntil) - m.Now
 	}
 	return v

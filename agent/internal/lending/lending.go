@@ -80,7 +80,7 @@ func (l *Lender) Join(j *roster.Job) bool {
 		learner: lend.NewLearner(len(cores), own.Size()/len(cores)),
 		own:     own, cores: cores, distance: l.topology.Distances(j.Card().NearCPUs),
 		slurmThreads: max(a.CPUs/len(cores), 1),
-		limited:      j.HoldsShare() && a.MemoryLimit != nil,
+		limited:      j.HoldsShare() && a.MemoryLimit != nil && !j.IsGuest(),
 	}
 	return true
 }

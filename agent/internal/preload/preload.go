@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"cotenant/agent/config"
+	"cotenant/agent/internal/guestrule"
 	"cotenant/agent/internal/roster"
 	"cotenant/agent/meter"
 	"cotenant/agent/share"
@@ -31,7 +32,7 @@ func Wanted(j *roster.Job, mode share.Mode) bool {
 	case j.Request.NoInterposer && settings.JobMayDisable:
 		return false
 	case !j.HoldsShare():
-		return settings.WholeGPUs
+		return settings.WholeGPUs || j.LendsCards()
 	default:
 		return mode != share.MIG || settings.MIG
 	}
@@ -77,6 +78,15 @@ func openPage(j *roster.Job, settings meter.Settings) (*meter.Page, error) {
 	settings.ContextBytes = j.ContextReserve()
 	settings.Hint = fmt.Sprintf("The job holds %d of the GPU's %d shares: ask for more with --gres=%s:N or --gpu-share.",
 		a.Count, a.CountPerGPU, a.GRES)
+	if j.IsGuest() {
+		settings.Hint = "The job is a guest: ask for more with --gpu-guest."
+	}
+	if j.IsGuest() || j.LendsCards() {
+		settings.Headroom = guestrule.Headroom
+		for i, c := range j.Cards {
+			settings.Cards[i] = c.UUID
+		}
+	}
 	if a.MemoryLimit != nil && j.HoldsShare() {
 		settings.MemoryLimit, settings.GPUUUID, settings.MeasuresOnRequest = *a.MemoryLimit, a.GPUUUID, true
 	}

@@ -131,6 +131,7 @@ func (p *Publisher) describe(c *roster.Card) share.GPUOffer {
 	if p.countsShares.Load() {
 		offer.Taken = new(p.taken(c))
 	}
+	offer.Guest = c.GuestOffer.Load()
 	if cfg.ObserveOnly {
 		offer.Mode = share.Observed
 	}

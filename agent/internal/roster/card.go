@@ -22,6 +22,8 @@ type Card struct {
 	Lost   atomic.Bool            // The card has fallen off the bus. The sampler writes it.
 	Load   atomic.Pointer[Load]   // is nil before the first reading. The sampler writes it.
 	Layout atomic.Pointer[Layout] // is nil unless the card is in MIG mode. The MIG enforcer writes it.
+	// GuestOffer is nil unless the card takes guests. Their enforcer writes it.
+	GuestOffer atomic.Pointer[share.GuestOffer]
 
 	// These count from the agent's start. The guarantee's watcher writes them.
 	Shortfalls atomic.Int64 // the jobs that got less than they were promised
@@ -41,7 +43,8 @@ func (c *Card) Memory(contextReserve uint64) share.Memory {
 // Load is a card's use as of its latest reading. Nil is unknown.
 type Load struct {
 	MemoryUsed, Busy, Watts *float64
-	Joules, IdleJoules      *float64 // since the agent started
+	Processes               map[int]uint64 // the memory that each holds
+	Joules, IdleJoules      *float64       // since the agent started
 }
 
 // Layout is how a card in MIG mode is divided. It is empty while the card's instances cannot be read.

@@ -81,11 +81,11 @@ func (r *Roster) Job(id uint32) *Job {
 	return nil
 }
 
-// JobsOn lists the jobs on a card that were not refused, oldest first.
+// JobsOn lists the jobs that hold a card or a share of it, and were not refused, oldest first.
 func (r *Roster) JobsOn(c *Card) []*Job {
 	var jobs []*Job
 	for _, j := range r.Jobs() {
-		if j.Refusal == "" && slices.Contains(j.Cards, c) {
+		if j.Refusal == "" && slices.Contains(j.Cards, c) && !j.IsGuest() {
 			jobs = append(jobs, j)
 		}
 	}

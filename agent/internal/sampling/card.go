@@ -100,7 +100,7 @@ func (m *cardMeter) divide(round []*watch.Observation) {
 		}
 	}
 	m.card.Load.Store(&roster.Load{
-		MemoryUsed: m.reading.MemoryUsed, Busy: m.reading.Busy, Watts: m.reading.Watts,
+		MemoryUsed: m.reading.MemoryUsed, Busy: m.reading.Busy, Watts: m.reading.Watts, Processes: m.reading.Memory,
 		Joules: m.energy.Total, IdleJoules: m.energy.Idle,
 	})
 }
@@ -148,7 +148,11 @@ func (m *cardMeter) attribute(o *watch.Observation) (use monitor.Use, charged fl
 		o.Device = device
 	}
 	claim := o.Claim
-	claim.Alone = roster.IsWhole(a) || instance != ""
+	hosts := slices.ContainsFunc(o.Round, func(other *watch.Observation) bool { return other.Job.Card() == m.card && other.Job.IsGuest() })
+	claim.Alone = roster.IsWhole(a) && !hosts || instance != ""
+	if hosts && len(o.Job.Cards) > 1 {
+		claim.Metered = nil // The interposer's count is of all the job's cards together.
+	}
 	use = monitor.Attribute(device, claim)
 	switch {
 	case use.Busy != nil:

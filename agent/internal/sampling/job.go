@@ -119,7 +119,7 @@ func (m *jobMeter) advance(now time.Time) *watch.Observation {
 	o.Claim.MeteredProcesses = reading.Processes
 	o.Meter, o.MeteredMemory = &reading, reading.MemoryUsed
 	o.Kernels = kernelsOf(&reading, now.Sub(j.Start))
-	if mode == share.Timeslice { // Only that scheduler can tell waiting from running.
+	if mode == share.Timeslice || mode == share.Guest { // Only their schedulers can tell waiting from running.
 		o.Kernels.WaitedSeconds = new(reading.Waited.Seconds())
 	}
 	m.busy = reading.Busy

@@ -98,6 +98,9 @@ func (s *Sampler) takeRound(ctx context.Context, census *monitor.Census) []*watc
 			round = append(round, o)
 		}
 	}
+	for _, o := range round {
+		o.Round = round
+	}
 	for _, c := range s.node.Cards {
 		s.cards[c].divide(round)
 	}
@@ -108,7 +111,6 @@ func (s *Sampler) takeRound(ctx context.Context, census *monitor.Census) []*watc
 				s.measure(m.gauge)
 			}
 		}
-		o.Round = round
 		o.Job.SetLatest(&o.Sample)
 	}
 	return round

@@ -30,7 +30,7 @@ type watched struct {
 
 // Watch begins to count the job's processes.
 func (w Watcher) Watch(j *roster.Job) watch.Observer {
-	if !j.SharesMemory() {
+	if !j.SharesMemory() || j.IsGuest() { // A guest that does this is sent away.
 		return nil
 	}
 	return (&watched{Watcher: w, job: j}).observe

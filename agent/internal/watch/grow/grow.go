@@ -48,7 +48,7 @@ type watched struct {
 // Watch begins to follow the job's memory.
 func (w Watcher) Watch(j *roster.Job) watch.Observer {
 	limit := j.Allocation().MemoryLimit
-	if limit == nil || !j.HoldsShare() {
+	if limit == nil || !j.HoldsShare() || j.IsGuest() {
 		return nil
 	}
 	return (&watched{Watcher: w, job: j, limit: *limit, deadline: j.Deadline}).observe

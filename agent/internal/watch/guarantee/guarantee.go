@@ -28,7 +28,7 @@ type watched struct {
 
 // Watch passes over a job without the interposer: nothing meters its progress, and it knows that it has no guarantee.
 func (Watcher) Watch(j *roster.Job) watch.Observer {
-	if !j.SharesMemory() || j.Page() == nil {
+	if !j.SharesMemory() || j.Page() == nil || j.IsGuest() {
 		return nil
 	}
 	return (&watched{job: j, account: account{promised: promiseTo(j)}}).observe
