@@ -96,6 +96,8 @@ policies: []
 #    limit: 25%        # a ceiling on compute that jobs can only lower
 #    idle_warn: 30m    # warn the owner of a job that has not used its GPU for this long; never exempts
 #    idle_cancel: 2h   # and cancel the job after this long
+#    guests: true      # its jobs may be guests (--gpu-guest), and their GPUs take guests
+#    guests_opt_out: true # its jobs may keep guests off their GPUs (--gpu-alone)
 
 # How idle_warn and idle_cancel are carried out. See docs/idle.md.
 idle:
@@ -103,6 +105,16 @@ idle:
   command: ""     # a program that is run for each warning and cancel, as to send mail
   exempt_users: []
   exempt_reservations: []
+
+# See docs/guests.md.
+guests:
+  # The most that one guest may have of the host. Shares leave this much free for each GPU.
+  cores: 1
+  host_memory: 8G
+  # From a guest's warning to its end. An owner that needs its memory waits about this long.
+  grace: 3s
+  # A guest that may run for under 5% of the time goes back to the queue after this long.
+  starved_after: 10m
 
 sample_interval: 1s
 log_level: info          # debug, info, warning or error

@@ -22,6 +22,7 @@ local Request = load_part("request")
 local gpus = load_part("gpus", Request)
 local policy = load_part("policy", Request, gpus)
 local Share = load_part("share", Request, gpus, policy, load_part("host", Request), auto)
+local guest = load_part("guest", Request, gpus, policy)
 
 -- The table --------------------------------------------------------------------------------------
 
@@ -89,7 +90,7 @@ local function size_gpus(request, partitions, site)
 		share:apply(site)
 		return share
 	end
-	request.options.interposer = nil -- a whole-GPU job may turn its meter off
+	request.options.interposer, request.options.alone = nil, nil -- a whole-GPU job may turn its meter off, and keep guests away
 	if next(request.options) then
 		request:check_share()
 	elseif site then
@@ -99,7 +100,7 @@ end
 
 local function before_site(job, partitions, site)
 	local request = Request.read(job):restored(site)
-	if request.shares[1] or next(request.options) and not request:asks_for_gpus() then
+	if not request.options.guest and (request.shares[1] or next(request.options) and not request:asks_for_gpus()) then
 		return size_own_share(request, partitions, site)
 	end
 end
@@ -153,6 +154,9 @@ end
 
 -- Keeps `scontrol update` from taking a job around max_share, unless an admin runs it, or around a limit on milligpu.
 local function check_change(change, record, partitions, site, by_owner)
+	if by_owner then
+		guest.check_change(change, record, site)
+	end
 	local job = site and changed_job(change, record)
 	if not job then
 		return
@@ -204,7 +208,7 @@ local function submit(job, partitions, uid, current_table, site_submit)
 	end
 	ok, result = pcall(function()
 		local site = current_table()
-		local share = after_site(job, partitions, site, result)
+		local share = guest.apply(Request.read(job), partitions, site, auto.mark) or after_site(job, partitions, site, result)
 		count_for_limits(job, partitions, site)
 		return share
 	end)

@@ -3,7 +3,7 @@
 
 local Request, gpus = ...
 
-local TERMS = { "one_gpu", "max_share", "mode", "limit" }
+local TERMS = { "one_gpu", "max_share", "mode", "limit", "guests", "guests_opt_out" }
 local NO_LIMIT = {}
 
 local policy = {}
@@ -78,6 +78,16 @@ function policy.terms(place, site)
 		end
 	end
 	return terms
+end
+
+-- Tells whether a key that is yes or no is yes in all of a job's partitions.
+function policy.says(key, place, site)
+	for _, partition in ipairs(place.partitions) do
+		if terms_in(partition:lower(), place, site)[key] ~= "yes" then
+			return false
+		end
+	end
+	return place.partitions[1] ~= nil
 end
 
 -- Returns the max_share that an entry's share is above, or nil. It is rounded up as a request for it would be.

@@ -29,7 +29,7 @@ local function blank(text)
 	return not text or text == ""
 end
 
-Request.refuse, Request.given, Request.blank = refuse, given, blank
+Request.refuse, Request.given, Request.blank, Request.quote = refuse, given, blank, quote
 
 -- Reading -----------------------------------------------------------------------------------------
 

@@ -151,7 +151,7 @@ end
 -- Returns the options as share.Options has them. srun brings them to only one node or component unchanged.
 local function describe_options(options)
 	local words = {}
-	for _, key in ipairs({ "mode", "limit", "grow", "interposer" }) do
+	for _, key in ipairs({ "mode", "limit", "grow", "interposer", "alone" }) do
 		words[#words + 1] = options[key] and key .. "=" .. (key == "grow" and "on" or options[key]:gsub(" ", ""))
 	end
 	return table.concat(words, " ")

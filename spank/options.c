@@ -21,6 +21,9 @@ static struct spank_option options[] = {
 	{.name = "gpu-grow", .usage = "Restart the batch job with a larger share if it outgrows its GPU memory."},
 	{.name = "gpu-interposer", .arginfo = "on|off",
 	 .usage = "Whether cotenant's CUDA library is preloaded, if the site lets jobs choose."},
+	{.name = "gpu-guest", .arginfo = "10G",
+	 .usage = "Run in a GPU's idle time, with this much of its free memory. The job is requeued when the GPU's owner needs the room."},
+	{.name = "gpu-alone", .usage = "Keep guests off the job's GPUs, as for a benchmark, if the site allows that."},
 };
 
 #define OPTION_COUNT ((int)(sizeof options / sizeof *options))

@@ -66,6 +66,13 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 	return step_task_init(spank);
 }
 
+int slurm_spank_exit(spank_t spank, int argc, char **argv)
+{
+	(void)spank, (void)argc, (void)argv;
+	escort_end();
+	return 0;
+}
+
 int slurm_spank_task_exit(spank_t spank, int argc, char **argv)
 {
 	(void)argc, (void)argv;

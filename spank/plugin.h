@@ -70,6 +70,13 @@ void room_gather(const char *records);
 const char *room_await_grant(bool speaks); /* returns NULL if slurmstepd has died */
 const char *room_end_wait(void);           /* returns the grant, if one came */
 
+/* escort.c: how a guest is sent away. A job that is no guest needs only the last, when no agent can send them. */
+bool escort_begin(spank_t spank, const char *run_dir, uint32_t job_id, bool batch, bool runs);
+void escort_task_forked(pid_t task);
+bool escort_tasks_exited(void); /* returns whether the job is leaving */
+void escort_end(void);
+void escort_clear_node(const char *run_dir); /* returns once the node's guests have gone */
+
 /* task.c: what runs in the forked child. */
 const char *record_find(const char *records, enum record_kind kind);
 const char *record_next(const char *value, enum record_kind kind);

@@ -17,6 +17,8 @@
 /* These bound a call to an agent that hangs. A job whose limits do not depend on the answer gets the brief one. */
 #define TIMEOUT_MS 5000
 #define BRIEF_TIMEOUT_MS 500
+/* An agent that waits for a guest to leave says so within two seconds. */
+#define GUESTS_TIMEOUT_MS 3000
 /* A job that failed and may grow is requeued while its step waits, which takes several calls to slurmctld. */
 #define GROWTH_TIMEOUT_MS 45000
 
@@ -57,6 +59,21 @@ static bool seems_to_hold_share(spank_t spank)
 		return true;
 	return job_has_variable(spank, "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") &&
 	       (job_has_file(".") || job_has_variable(spank, "GPU_DEVICE_ORDINAL"));
+}
+
+static bool is_guest(void)
+{
+	return option_given("guest") || job_has_file("guest") || job_has_file("lease");
+}
+
+/* A guest may be on the job's GPU, and Slurm 22.05 can skip the prolog that tells the agent of the job. */
+static bool may_meet_guests(spank_t spank)
+{
+	char path[PATH_MAX];
+
+	snprintf(path, sizeof path, "%s/guests", step.run_dir);
+	return (job_has_variable(spank, "SLURM_JOB_GPUS") || job_has_variable(spank, "SLURM_STEP_GPUS") || seems_to_hold_share(spank)) &&
+	       access(path, F_OK) == 0;
 }
 
 /* Several slurmd on one host tell their nodes apart by COTENANT_NODE, which no job can set for slurmstepd. */
@@ -114,6 +131,24 @@ static const char *wait_for_grant(struct call call, bool answered)
 	return NULL;
 }
 
+static bool in_mode(const char *mode)
+{
+	const char *granted = record_find(step.grant, RECORD_MODE);
+
+	return granted && strcmp(granted, mode) == 0;
+}
+
+static void start_guest(spank_t spank)
+{
+	bool refused = step.failure[0] || record_find(step.grant, RECORD_REFUSAL);
+
+	if (!refused && !in_mode("guest"))
+		snprintf(step.failure, sizeof step.failure, "--gpu-guest was given, but Slurm allocated no guest's GRES. It is an option for "
+			 "a new job, and needs cotenant's submit filter in the site's job_submit.lua. Ask your admin to run `cotenant doctor`.");
+	else if (!escort_begin(spank, step.run_dir, step.job_id, step.batch, !refused) && !refused)
+		snprintf(step.failure, sizeof step.failure, "slurmstepd cannot start the thread that watches a guest.");
+}
+
 void step_start(spank_t spank, const char *run_dir)
 {
 	uint32_t step_id = 0;
@@ -124,15 +159,21 @@ void step_start(spank_t spank, const char *run_dir)
 	set_run_dir(run_dir);
 	step.daemon = getpid();
 	step.batch = step_id == SLURM_BATCH_SCRIPT;
-	if (step_id == SLURM_EXTERN_CONT || !(job_has_file("grant") || seems_to_hold_share(spank)))
+	if (step_id == SLURM_EXTERN_CONT)
+		return;
+	bool guest = is_guest(), limited = guest || seems_to_hold_share(spank), expects_grant = limited || job_has_file("grant");
+	bool among_guests = !guest && may_meet_guests(spank);
+
+	if (!expects_grant && !among_guests)
 		return;
 
 	step.gathers = !step.batch && job_has_variable(spank, GATHER_STEP);
 	struct call call = new_call("step_start", 0);
-	char *answer = call_agent(step.run_dir, call, seems_to_hold_share(spank) ? TIMEOUT_MS : BRIEF_TIMEOUT_MS);
+	char *answer = call_agent(step.run_dir, call, limited ? TIMEOUT_MS : among_guests ? GUESTS_TIMEOUT_MS : BRIEF_TIMEOUT_MS);
 	const char *outcome = answer;
+	bool settled = record_find(answer, RECORD_GRANT) || record_find(answer, RECORD_WAITING);
 
-	if (!record_find(answer, RECORD_GRANT) && !record_find(answer, RECORD_WAITING)) {
+	if (!settled && (expects_grant || answer)) {
 		outcome = wait_for_grant(call, answer != NULL);
 		free(answer);
 	}
@@ -143,6 +184,10 @@ void step_start(spank_t spank, const char *run_dir)
 		step.grant = outcome;
 	else if (!(step.waits = room_begin_wait(step.run_dir, call, no_room)))
 		snprintf(step.failure, sizeof step.failure, "the job's GPU has no room, and slurmstepd cannot start a thread to wait for it.");
+	if (guest)
+		start_guest(spank);
+	else if (among_guests && !settled && !no_room && (!record_find(step.grant, RECORD_MODE) || in_mode("unenforced")))
+		escort_clear_node(step.run_dir); /* nothing would make them yield to this job */
 }
 
 /* Only a job with a GPU has a folder, so for any other this costs one failed open. */
@@ -168,21 +213,15 @@ static void note_step(pid_t task)
 	close(note);
 }
 
-static bool in_mode(const char *mode)
-{
-	const char *granted = record_find(step.grant, RECORD_MODE);
-
-	return granted && strcmp(granted, mode) == 0;
-}
-
 void step_task_forked(spank_t spank)
 {
 	char rules[PATH_MAX], why[512];
 	pid_t task = 0;
 
+	spank_get_item(spank, S_TASK_PID, &task); /* the extern step has none */
+	escort_task_forked(task);
 	if (step.tasks_forked++)
 		return;
-	spank_get_item(spank, S_TASK_PID, &task); /* the extern step has none */
 	note_step(task);
 	snprintf(rules, sizeof rules, "%s/confine", step.run_dir);
 	if (cotenant_confine(rules, step.job_id, task, why, sizeof why) != 0)
@@ -212,6 +251,8 @@ int step_task_init(spank_t spank)
 		refusal = "the job asked for a GPU, but got none. plugstack.conf has policies=on, which needs this release's submit "
 			  "filter in the site's job_submit.lua. Use sbatch or salloc, and ask your admin to run `cotenant doctor`.";
 	spank_unsetenv(spank, GPU_SET_ASIDE);
+	if (in_mode("guest")) /* Slurm 22.05 takes the guest's GRES for a network card */
+		spank_unsetenv(spank, "OMPI_MCA_btl_openib_if_include");
 	if (!refusal) {
 		options_hide_from_task(spank);
 		task_forget_parent_job(spank);
@@ -243,7 +284,9 @@ void step_task_exited(spank_t spank)
 		return;
 	if (step.waits)
 		step.grant = room_end_wait();
-	if (record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL) && !step.gathers) {
+	bool sent_away = escort_tasks_exited(); /* an owner may be waiting, so a hung agent must not hold the step up */
+
+	if (!sent_away && record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL) && !step.gathers) {
 		char *answer = call_agent(step.run_dir, new_call("step_end", step.daemon), step_end_timeout());
 
 		for (const char *line = record_find(answer, RECORD_MESSAGE); line; line = record_next(line, RECORD_MESSAGE))

@@ -15,9 +15,9 @@ import (
 const maxPolicies = 1000
 
 // reservedPolicyKeys are names that a policy may not use yet. They are refused, since a site would rely on them.
-var reservedPolicyKeys = []string{"first_run", "extend_time", "guests"}
+var reservedPolicyKeys = []string{"first_run", "extend_time"}
 
-const policyKeys = "one_gpu, max_share, idle_warn, idle_cancel, mode or limit"
+const policyKeys = "one_gpu, max_share, idle_warn, idle_cancel, guests, guests_opt_out, mode or limit"
 
 var (
 	policyKey = regexp.MustCompile(`^policies\[\d+\]\.(.*)$`)

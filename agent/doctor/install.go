@@ -21,6 +21,7 @@ const runInit = "`cotenant init` prints the lines to add."
 var installedFiles = []string{
 	"cotenantd", "cotenant-hook", "cotenant-prolog", "cotenant-epilog", setup.PluginName, setup.FilterName,
 	"cotenant_auto.lua", "cotenant_request.lua", "cotenant_gpus.lua", "cotenant_policy.lua", "cotenant_host.lua", "cotenant_share.lua",
+	"cotenant_guest.lua",
 	"libcotenant_step.so", "libcotenant_interposer.so",
 }
 

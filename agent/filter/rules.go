@@ -74,7 +74,8 @@ func (r Rules) write(text *strings.Builder, settings map[string]string) {
 	text.WriteString("\tpolicies = {\n")
 	for _, p := range r.Policies {
 		fmt.Fprintf(text, "\t\t%s,\n", row(nameSet("partition", p.Partition), nameSet("qos", p.QOS), nameSet("account", p.Account),
-			amount("one_gpu", p.OneGPU), amount("max_share", p.MaxShare), field("mode", string(p.Mode)), field("limit", float64(p.Limit))))
+			amount("one_gpu", p.OneGPU), amount("max_share", p.MaxShare), field("mode", string(p.Mode)), field("limit", float64(p.Limit)),
+			choice("guests", p.Guests), choice("guests_opt_out", p.OptOut)))
 	}
 	text.WriteString("\t},\n")
 }

@@ -68,7 +68,7 @@ func (r Rules) Build(nodes []slurm.Node, settings map[string]string, version slu
 			onNode[gpu.Type]++
 		}
 		for _, gpu := range gpus {
-			counts[describe(node, gpu, len(gpus), onNode[gpu.Type])]++
+			counts[describe(r.lessGuests(node), gpu, len(gpus), onNode[gpu.Type])]++
 		}
 	}
 
@@ -84,6 +84,7 @@ func (r Rules) Build(nodes []slurm.Node, settings map[string]string, version slu
 		"return {\n\tversion = 1, gres_prefix = %s,\n\tmemory_is_consumable = %t, max_mem_per_cpu = %d, max_mem_per_node = %d, def_mem_per_cpu = %d,\n",
 		Quote(prefix), strings.Contains(strings.ToUpper(settings["SelectTypeParameters"]), "MEMORY"), perCPU, perNode, defaultPerCPU)
 	r.write(&text, settings)
+	writeGuests(&text, nodes)
 	text.WriteString("\tkinds = {\n")
 	for _, row := range slices.Sorted(maps.Keys(counts)) {
 		fmt.Fprintf(&text, "\t\t{ %s, count = %d },\n", row, counts[row])
@@ -113,6 +114,9 @@ func describe(node slurm.Node, gpu share.GPUOffer, nodeGPUs, ofType int) string 
 		"partitions = { %s }, cores = %d, threads = %d, memory_mib = %d, node_gpus = %d, on_node = %d",
 		Quote(gpu.Type), Quote(string(gpu.Mode)), gpu.Shards, gpu.MPS, gpu.Free/share.MiB, (gpu.Overhead()+share.MiB-1)/share.MiB,
 		strings.Join(partitions, ", "), node.Cores(), cmp.Or(node.Threads, 1), node.MemoryMiB, nodeGPUs, ofType)
+	if gpu.Guest != nil && gpu.Mode != share.Observed && len(gpu.MIGSizes) == 0 {
+		row += ", guest = 1"
+	}
 	for _, size := range gpu.MIGSizes {
 		sizes = append(sizes, fmt.Sprintf("{ shards = %d, mib = %d }", size.Shards, size.Bytes/share.MiB))
 	}

@@ -16,8 +16,10 @@ import (
 // GuestTimeout is how long a guest outlasts an agent that has stopped renewing its lease.
 const GuestTimeout = 3 * time.Second
 
-func (d Dir) lease() string { return filepath.Join(string(d), "lease") }
-func (d Dir) leave() string { return filepath.Join(string(d), "leave") }
+func (d Dir) guest() string     { return filepath.Join(string(d), "guest") }
+func (d Dir) unmetered() string { return filepath.Join(string(d), "unmetered") }
+func (d Dir) lease() string     { return filepath.Join(string(d), "lease") }
+func (d Dir) leave() string     { return filepath.Join(string(d), "leave") }
 
 // SetHostsGuests says whether the node may have guests. The plugin then asks about every job with a GPU.
 func SetHostsGuests(runDir string, hosts bool) error {
@@ -29,9 +31,10 @@ func SetHostsGuests(runDir string, hosts bool) error {
 }
 
 // MarkExpectedGuest says that the job's steps may start only as a guest's, even if they do not bring the option.
-func (d Dir) MarkExpectedGuest() error {
-	return os.WriteFile(filepath.Join(string(d), "guest"), nil, 0o600)
-}
+func (d Dir) MarkExpectedGuest() error { return os.WriteFile(d.guest(), nil, 0o600) }
+
+// IsExpectedGuest tells whether MarkExpectedGuest was called.
+func (d Dir) IsExpectedGuest() bool { return exists(d.guest()) }
 
 // WriteLease marks a guest, and says how long it has between its warning and its end.
 func (d Dir) WriteLease(grace time.Duration) error { return writeJSON(d.lease(), grace.Milliseconds()) }
@@ -43,10 +46,7 @@ func (d Dir) RenewLease() error {
 }
 
 // IsGuest tells whether the job was admitted as a guest.
-func (d Dir) IsGuest() bool {
-	_, err := os.Stat(d.lease())
-	return err == nil
-}
+func (d Dir) IsGuest() bool { return exists(d.lease()) }
 
 // OrderToLeave sends a guest away, unless that has been done. Its steps print the message, and are killed after the grace.
 func (d Dir) OrderToLeave(why share.Departure, grace time.Duration, message string) error {
@@ -74,9 +74,9 @@ func (d Dir) Departure() share.Departure {
 func (d Dir) MarkUnmetered() error { return os.WriteFile(d.unmetered(), nil, 0o600) }
 
 // IsUnmetered tells whether MarkUnmetered was called.
-func (d Dir) IsUnmetered() bool {
-	_, err := os.Stat(d.unmetered())
+func (d Dir) IsUnmetered() bool { return exists(d.unmetered()) }
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
 	return err == nil
 }
-
-func (d Dir) unmetered() string { return filepath.Join(string(d), "unmetered") }

@@ -9,6 +9,7 @@
 //	jobs/ID/guest        marks a guest whose prolog found no agent
 //	jobs/ID/lease        marks a guest, which goes once the agent stops touching this
 //	jobs/ID/leave        says that a guest is sent away, and why
+//	jobs/ID/script       marks a guest that is a batch job, and jobs/ID/requeued one that Slurm has requeued
 //	jobs/ID/unmetered    marks a job that hosts no guests, since it has processes without the interposer
 //	guests               says that the node may have guests
 //	ended/ID.RESTART     an epilog that the agent missed

@@ -54,6 +54,10 @@ func (s *scriptedSlurm) snapshot() (jobs map[uint32]slurm.Job) {
 	return jobs
 }
 
+func (s *scriptedSlurm) Hold(_ context.Context, job slurm.Job) error {
+	return s.call("Hold", job.DisplayID)
+}
+
 func (s *scriptedSlurm) Job(_ context.Context, id uint32, _ string) (slurm.Job, error) {
 	if err := s.call("Job"); err != nil {
 		return slurm.Job{}, err

@@ -88,3 +88,9 @@ type GuestOffer struct {
 	Room uint64  `json:"room_bytes"` // the most memory that a guest may ask for; 0 if it hosts none now
 	Idle float64 `json:"idle"`       // the part of the last minutes that its owners left unused
 }
+
+// HostRoom is the cores and host memory that one guest may have.
+type HostRoom struct {
+	Cores int `json:"cores"`
+	MiB   int `json:"mib"`
+}

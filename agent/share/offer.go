@@ -41,6 +41,8 @@ type Offer struct {
 	GPUs    []GPUOffer `json:"gpus"` // in Slurm's order
 
 	Idle []IdleSpell `json:"idle,omitempty"` // only under a policy for idle jobs
+	// GuestRoom is set aside for each GPU that takes guests.
+	GuestRoom HostRoom `json:"guest_room,omitzero"`
 }
 
 // GPUOffer describes one GPU.

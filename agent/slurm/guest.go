@@ -13,6 +13,9 @@ import (
 // legacyGuestGRES stands in for share.GuestGRES before Slurm 23.02, where only a GRES with a plugin opens a device.
 const legacyGuestGRES = "nic"
 
+// GuestType is the Type of that GRES. Without one, Slurm does not show which slots are taken.
+const GuestType = "idle"
+
 // GuestGRES is the name under which this release of Slurm can count guests.
 func (v Version) GuestGRES() string {
 	if v.Before(Version{23, 2}) {
@@ -60,6 +63,14 @@ func parseGuestSlots(list string) (slots []GuestSlot) {
 		}
 	}
 	return slots
+}
+
+// GuestGRES is the name under which a node that takes guests counts them.
+func (n Node) GuestGRES() string {
+	if strings.Contains(","+n.GRES, ","+share.GuestGRES+":") {
+		return share.GuestGRES
+	}
+	return legacyGuestGRES
 }
 
 // GuestSlotsTaken lists the node's slots that jobs hold.

@@ -14,7 +14,7 @@ import (
 )
 
 // configureAccounting writes what slurmdbd needs, and returns the lines for slurm.conf.
-func (c *Cluster) configureAccounting() ([]string, error) {
+func (c *Cluster) configureAccounting(guests guestLayout) ([]string, error) {
 	if !c.Accounting {
 		return nil, nil
 	}
@@ -44,6 +44,9 @@ func (c *Cluster) configureAccounting() ([]string, error) {
 		return nil, err
 	}
 	tres, licences := "gres/gpu,gres/"+layout{Cluster: c}.Shared(), ""
+	if guests.GRES != "" {
+		tres += ",gres/" + guests.GRES
+	}
 	if !c.Stock {
 		tres, licences = tres+","+slurm.MilliGPUTRES, "Licenses="+setup.MilliGPULicences
 	}

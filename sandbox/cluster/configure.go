@@ -36,6 +36,7 @@ var products = []string{
 	"cotenant", "cotenantd", "cotenant-hook", "cotenant-prolog", "cotenant-epilog", "cotenant-sandbox", "gpuload",
 	"spank_cotenant.so", "libcotenant_step.so", "libcotenant_interposer.so", "cotenant_filter.lua", "cotenant_auto.lua",
 	"cotenant_request.lua", "cotenant_gpus.lua", "cotenant_policy.lua", "cotenant_host.lua", "cotenant_share.lua",
+	"cotenant_guest.lua",
 	"cotenant-selftest", "cotenant-probe",
 }
 
@@ -54,6 +55,7 @@ type layout struct {
 	Nodes           []nodeLayout
 	MemoryMiB       uint64
 	AccountingLines []string
+	Guests          guestLayout
 }
 
 type nodeLayout struct {
@@ -62,7 +64,10 @@ type nodeLayout struct {
 	GPUs       []gpuLayout
 }
 
-type gpuLayout struct{ File, Type, Cores string }
+type gpuLayout struct {
+	File, Type, Cores string
+	MIG               bool
+}
 
 // Shared is the GRES that the GPUs are divided into.
 func (l layout) Shared() string {
@@ -80,10 +85,11 @@ func (l layout) PerGPU() int {
 	return l.Shards
 }
 
-func (l layout) CoresPerSocket() int   { return l.CPUs / l.Sockets / l.Threads }
+func (l layout) CoresPerSocket() int   { return (l.CPUs/l.Threads + l.Guests.Cores) / l.Sockets }
+func (l layout) RealMemory() uint64    { return l.MemoryMiB + uint64(l.Guests.MemoryMiB) }
 func (l layout) DefaultMemory() uint64 { return max(min(l.MemoryMiB/uint64(l.CPUs)/2, 1024), 1) }
 
-func (c *Cluster) configure(context.Context) error {
+func (c *Cluster) configure(ctx context.Context) error {
 	syscall.Umask(0o022)
 	for _, dir := range []string{"bin", "etc", "log", "run", "state", "spool"} {
 		if err := os.Mkdir(c.Path(dir), 0o755); err != nil {
@@ -112,7 +118,11 @@ func (c *Cluster) configure(context.Context) error {
 	if c.Cgroups == "v2" {
 		_ = os.Mkdir(systemSlice, 0o755) // systemd has made it, where there is one
 	}
-	l, err := c.lay(settings.DriverRoot)
+	guests, err := c.layGuests(ctx, settings)
+	if err != nil {
+		return err
+	}
+	l, err := c.lay(settings.DriverRoot, guests)
 	if err != nil {
 		return err
 	}
@@ -184,8 +194,8 @@ func (c *Cluster) linkOwnSlurm() error {
 	return errors.Join(problems...)
 }
 
-func (c *Cluster) lay(driverRoot string) (layout, error) {
-	l := layout{Cluster: c, ControllerPort: FreePort(), Systemd: exists("/run/systemd/system")}
+func (c *Cluster) lay(driverRoot string, guests guestLayout) (layout, error) {
+	l := layout{Cluster: c, Guests: guests, ControllerPort: FreePort(), Systemd: exists("/run/systemd/system")}
 	l.OwnSlurm, l.LibraryPath = exists(c.ownSlurm()), os.Getenv("LD_LIBRARY_PATH")
 	host, hostErr := os.Hostname()
 	account, userErr := user.Current()
@@ -209,7 +219,7 @@ func (c *Cluster) lay(driverRoot string) (layout, error) {
 		l.Nodes = append(l.Nodes, nodeLayout{Name: name, Port: FreePort(), GPUs: gpus, GRES: l.gres(gpus)})
 	}
 	var err error
-	l.AccountingLines, err = c.configureAccounting()
+	l.AccountingLines, err = c.configureAccounting(guests)
 	return l, err
 }
 
@@ -243,7 +253,7 @@ func (l layout) layGPUs(node, driverRoot string) ([]gpuLayout, error) {
 		if gpu.MIG {
 			gpuType += "-mig"
 		}
-		gpus = append(gpus, gpuLayout{File: gpu.DeviceFile, Type: gpuType, Cores: l.coresOf(i, l.GPUs)})
+		gpus = append(gpus, gpuLayout{File: gpu.DeviceFile, Type: gpuType, Cores: l.coresOf(i, l.GPUs), MIG: gpu.MIG})
 	}
 	return gpus, nil
 }
@@ -257,6 +267,9 @@ func (l layout) gres(gpus []gpuLayout) string {
 	var gres []string
 	for _, name := range slices.Sorted(maps.Keys(counts)) {
 		gres = append(gres, fmt.Sprintf("gpu:%s:%d,%s:%[1]s:%[4]d", name, counts[name], l.Shared(), counts[name]*l.PerGPU()))
+	}
+	if slots := guestSlots(gpus); l.Guests.GRES != "" && slots > 0 {
+		gres = append(gres, fmt.Sprint(l.Guests.GRES, ":idle:", slots))
 	}
 	return strings.Join(gres, ",")
 }

@@ -73,7 +73,7 @@ func (s step) waitForGrant(ctx context.Context, settings site.Settings) api.Repl
 	began, deadline := time.Now(), time.Now().Add(settings.AgentWait)
 	slurmAnswered := false
 	turnsOutToHoldNone := func() bool {
-		if slurmAnswered {
+		if slurmAnswered || s.isGuest(dir) {
 			return false
 		}
 		var holds bool
@@ -127,6 +127,10 @@ func (s step) waitForGrant(ctx context.Context, settings site.Settings) api.Repl
 	}
 }
 
+func (s step) isGuest(dir jobdir.Dir) bool {
+	return s.request.Options.Guest != "" || dir.IsExpectedGuest()
+}
+
 // lockedOut tells whether the device filter of cgroup v2 still keeps the job from its own MIG instance.
 // It treats slurmstepd as it will the tasks, once that is in the step's cgroup.
 func lockedOut(grant share.Grant) bool {
@@ -156,6 +160,11 @@ func (s step) giveUp(settings site.Settings, dir jobdir.Dir, cause error) share.
 	}
 	if earlier, ok := dir.ReadGrant(); ok && lockedOut(earlier) {
 		return share.Grant{Refusal: problem + ". Only it can open the job's MIG instance, so this step was not started. Run it again, or ask your admin to check cotenantd."}
+	}
+	if s.isGuest(dir) {
+		refusal := problem + ", so this guest job is sent away."
+		_ = errors.Join(dir.Create(), dir.OrderToLeave(share.Unwatched, 0, refusal)) // Without the order, it fails instead of being requeued.
+		return share.Grant{Refusal: refusal}
 	}
 	if settings.OnAgentDown != site.Run {
 		return share.Grant{Refusal: problem + ", so the job was not started. Submit it again, or ask your admin to check cotenantd."}

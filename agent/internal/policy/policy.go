@@ -75,6 +75,10 @@ type Terms struct {
 
 	IdleWarn   Patience `mapstructure:"idle_warn"`
 	IdleCancel Patience `mapstructure:"idle_cancel"`
+
+	// Guests says that the jobs may be guests, and that their GPUs take guests. OptOut lets them ask for --gpu-alone.
+	Guests *bool `mapstructure:"guests" json:",omitzero"`
+	OptOut *bool `mapstructure:"guests_opt_out" json:",omitzero"`
 }
 
 // Under returns these terms with those of a later policy laid over them.
@@ -83,6 +87,7 @@ func (t Terms) Under(later Terms) Terms {
 		OneGPU: cmp.Or(later.OneGPU, t.OneGPU), MaxShare: cmp.Or(later.MaxShare, t.MaxShare),
 		Mode: cmp.Or(later.Mode, t.Mode), Limit: cmp.Or(later.Limit, t.Limit),
 		IdleWarn: cmp.Or(later.IdleWarn, t.IdleWarn), IdleCancel: cmp.Or(later.IdleCancel, t.IdleCancel),
+		Guests: cmp.Or(later.Guests, t.Guests), OptOut: cmp.Or(later.OptOut, t.OptOut),
 	}
 }
 

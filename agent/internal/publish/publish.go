@@ -99,6 +99,9 @@ func (p *Publisher) offer() share.Offer {
 	offer := share.Offer{Version: 1, Driver: p.driver}
 	for _, c := range p.node.Cards {
 		offer.GPUs = append(offer.GPUs, p.describe(c))
+		if c.TakesGuests() {
+			offer.GuestRoom = p.node.Settings().Guests.Room()
+		}
 	}
 	for _, j := range p.node.Jobs() {
 		if spell := j.Idle.Load(); spell != nil {

@@ -151,7 +151,7 @@ func (m *cardMeter) attribute(o *watch.Observation) (use monitor.Use, charged fl
 	hosts := slices.ContainsFunc(o.Round, func(other *watch.Observation) bool { return other.Job.Card() == m.card && other.Job.IsGuest() })
 	claim.Alone = roster.IsWhole(a) && !hosts || instance != ""
 	if hosts && len(o.Job.Cards) > 1 {
-		claim.Metered = nil // The interposer's count is of all the job's cards together.
+		claim.Metered, claim.MeteredProcesses = nil, 0 // The interposer's counts are of all the job's cards together.
 	}
 	use = monitor.Attribute(device, claim)
 	switch {

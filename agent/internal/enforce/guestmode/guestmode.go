@@ -49,6 +49,7 @@ func New(node *roster.Roster, controller Controller, offerChanged func()) *Enfor
 	for _, c := range node.Cards {
 		if c.TakesGuests() {
 			e.hosts[c] = newHost(node, c)
+			c.GuestOffer.Store(&share.GuestOffer{})
 		}
 	}
 	if err := jobdir.SetHostsGuests(node.RunDir, len(e.hosts) > 0); err != nil {

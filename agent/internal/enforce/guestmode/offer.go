@@ -36,7 +36,7 @@ func (e *Enforcer) offerLoop(ctx context.Context) {
 			place := h.latestPlace()
 			offer, old := guestrule.Offer(place.Room, place.Idle), c.GuestOffer.Load()
 			// An offer that draws guests to a card which has lost its room costs each of them a requeue.
-			if old == nil || *old != offer && (due || offer.Room < old.Room/2) {
+			if *old != offer && (due || offer.Room < old.Room/2) {
 				c.GuestOffer.Store(&offer)
 				changedAt = time.Now()
 				e.changed()
