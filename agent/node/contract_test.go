@@ -23,6 +23,7 @@ var modeCases = map[share.Mode]struct {
 	share.Whole:     {gpu: whole(plainCard)},
 	share.Timeslice: {options: share.Options{Mode: "timeslice", Limit: "30%", Grow: true}, gpu: shards(plainCard, 2)},
 	share.MPS:       {options: share.Options{Mode: "mps", Limit: "30%", Interposer: "off"}, gpu: shards(plainCard, 2), holds: true},
+	share.Guest:     {options: share.Options{Guest: "10G"}, gpu: asGuest},
 	share.MIG:       {options: share.Options{Grow: true}, gpu: shards(migCard, 2), holds: true},
 }
 

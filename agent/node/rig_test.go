@@ -70,6 +70,7 @@ func newRig(t *testing.T, spec emu.Spec) *rig {
 	for _, g := range r.machine.GPUs() {
 		r.slurm.devices = append(r.slurm.devices, slurm.Device{File: g.DeviceFile, Type: "any", Counts: map[string]int{"gpu": 1, "shard": 8}})
 	}
+	r.slurm.devices[plainCard].Guest, r.slurm.devices[plainCard].Counts[share.GuestGRES] = guestSlot, 1
 	r.topology = cpu.Topology{{Threads: cpuset.New(0)}}
 	r.cfg.RunDir, r.cfg.StateDir, r.cfg.DriverRoot = emutest.TempDir(t), t.TempDir(), r.machine.Dir()
 	r.cfg.MPS.Control = filepath.Join(r.machine.BinDir(), "nvidia-cuda-mps-control")
@@ -154,10 +155,16 @@ func shards(card, count int) slurm.Holding {
 }
 func whole(card int) slurm.Holding { return slurm.Holding{GRES: "gpu", Index: card, Count: 1} }
 
+// The plain card takes guests, and allocate gives that slot in place of this holding.
+var guestSlot, asGuest = slurm.GuestSlot{GRES: share.GuestGRES}, slurm.Holding{GRES: share.GuestGRES}
+
 // allocate makes Slurm start a batch job, of which the node knows nothing yet.
 func (r *rig) allocate(gpus ...slurm.Holding) uint32 {
 	r.lastJob++
 	job := slurm.Job{State: "RUNNING", Priority: 1, CPUs: []int{0}, AskedCPUs: 1, GPUs: gpus, Request: "gres:shard:1"}
+	if slices.Contains(gpus, asGuest) {
+		job.GPUs, job.GuestSlots, job.Request = nil, []slurm.GuestSlot{guestSlot}, "gres:guest:1"
+	}
 	job.Job = share.Job{
 		Key:       share.Key{JobID: r.lastJob, Start: time.Now().Add(-time.Minute).Truncate(time.Second)},
 		DisplayID: fmt.Sprint(r.lastJob), UID: os.Geteuid(), GID: os.Getegid(), Batch: true, Nodes: []string{"test"},
