@@ -52,7 +52,7 @@ func TestAWrongPolicyIsRefusedWithItsKeyAndCure(t *testing.T) {
 		`[{partition: a, idle_warn: never, idle_cancel: 1h}]`:             "no job is cancelled unwarned",
 		`[{partition: a, limit: 0.5}]`:                                    "as in 60%",
 		`[{partition: a, mode: fast}]`:                                    "is not a mode",
-		`[{qos: a, limit: 5%}, {partition: a, guests: yes}]`:              "policies[1].guests is not supported yet",
+		`[{qos: a, limit: 5%}, {partition: a, guests: some}]`:             "policies[1].guests",
 		`[{partition: a, limit: 5%, user: b}]`:                            "matches by partition, qos or account",
 		"[" + strings.Repeat("{qos: a, limit: 5%},", maxPolicies+1) + "]": "can list many names",
 	} {

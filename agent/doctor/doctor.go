@@ -63,6 +63,7 @@ func checks() []check {
 		{"filter-table", checkTable, []need{hasConf, sharesGPUs, isController}},
 		{"site-rule", checkSiteRule, []need{hasConf, sharesGPUs, isController}},
 		{"policies", checkPolicies, conf},
+		{"guests", checkGuests, conf},
 		{"accounting", checkAccounting, conf},
 		{"privacy", checkPrivacy, conf},
 		{"billing", checkBilling, shares},

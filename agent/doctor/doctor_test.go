@@ -133,6 +133,22 @@ func withPolicy(keys string) func(*patient) {
 	}
 }
 
+// withGuests lets guests onto the first GPU as init would, and then spoils that.
+func withGuests(spoil func(*patient)) func(*patient) {
+	return func(p *patient) {
+		withPolicy("partition: shared, guests: true")(p)
+		p.edit("slurm.conf", "gpu,shard", "gpu,shard,guest")
+		p.edit("slurm.conf", "gres/shard", "gres/shard,gres/guest")
+		p.edit("slurm.conf", "shard:16", "shard:16,guest:idle:1")
+		p.Version, p.Nodes[0].GRES = slurm.Version{24, 11}, p.Nodes[0].GRES+",guest:idle:1"
+		p.Devices[0].Guest, p.Agent.GPUs[0].Guests = slurm.GuestSlot{GRES: share.GuestGRES}, &share.GuestCounts{}
+		if finding := checkGuests(p.Facts); finding.Status != OK {
+			p.t.Errorf("%+v", finding)
+		}
+		spoil(p)
+	}
+}
+
 var faults = []struct {
 	check  string
 	status Status
@@ -206,6 +222,22 @@ var faults = []struct {
 		p.edit("job_submit.lua", "slurm", "-- slurm")
 	}},
 	{"shards", Fail, "MULTIPLE_SHARING", editing("slurm.conf", "\n", "\nSelectTypeParameters=CR_Core,multiple_sharing_gres_pj\n")},
+	{"guests", Fail, "no GPU of g1 has a slot", withPolicy("partition: shared, guests: true")},
+	{"guests", Fail, "Upgrade Slurm", withGuests(func(p *patient) {
+		p.Version = slurm.Version{22, 5}
+		p.edit("slurm.conf", "Gres=gpu:4", "Gres=gpu:4,nic:2")
+	})},
+	{"guests", Fail, "opens no device", withGuests(func(p *patient) { p.Version = slurm.Version{22, 5} })},
+	{"guests", Fail, "GresTypes lacks", withGuests(editing("slurm.conf", "shard,guest", "shard"))},
+	{"guests", Fail, "restart slurmctld", withGuests(func(p *patient) { p.Nodes[0].GRES = "gpu:a:1" })},
+	{"guests", Fail, "AccountingStorageTRES", withGuests(editing("slurm.conf", ",gres/guest", ""))},
+	{"guests", Fail, "Type=idle", withGuests(editing("slurm.conf", "guest:idle:1", "guest:1"))},
+	{"guests", Fail, "interposer.enabled", withGuests(func(p *patient) { p.Config.Interposer.Enabled = false })},
+	{"guests", Fail, "0 of the 1 slots", withGuests(func(p *patient) { p.Devices[0].Guest = slurm.GuestSlot{} })},
+	{"guests", Fail, "systemctl restart", withGuests(func(p *patient) { p.Agent.GPUs[0].Guests = nil })},
+	{"guests", Warn, "DefCpuPerGPU=63", withGuests(editing("slurm.conf", "Nodes=g1", "Nodes=g1 DefCpuPerGPU=64"))},
+	{"guests", Warn, "no policy", withGuests(withPolicy("partition: shared, guests: false"))},
+	{"billing", Fail, "GRES/shard=1,GRES/guest=1 for shared", withGuests(func(*patient) {})},
 	{"accounting", Fail, "Add gres/shard", editing("slurm.conf", ",gres/shard", "")},
 	{"accounting", Warn, "no slurmdbd", editing("slurm.conf", "/slurmdbd", "/none")},
 	{"billing", Fail, "CPU=1,GRES/gpu=8,GRES/shard=1 for shared", editing("slurm.conf", ",GRES/shard=1", "")},

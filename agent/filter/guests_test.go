@@ -23,7 +23,7 @@ func guestTable(t *testing.T, policies string) string {
 
 func TestGuests(t *testing.T) {
 	const guest, mark = `env={guest="10G"}, `, " [cotenant-options: guest=10240m]"
-	table := guestTable(t, "[{partition: [p, class, half], guests: true}, {qos: paid, guests: false}, {partition: class, guests_opt_out: yes}]")
+	table := guestTable(t, "- {partition: [p, class, half], guests: true}\n- {qos: paid, guests: false}\n- {partition: class, guests_opt_out: yes}")
 	wantOutcomes(t, table, map[string]string{
 		guest:                            "gres/guest:1 4 8000 1 1" + mark,
 		`env={guest="10 GiB"}`:           "gres/guest:1 4 8000 1 1" + mark,

@@ -11,10 +11,8 @@ import (
 func (p *planner) addBilling() {
 	const reason = "A share is billed as its part of a GPU."
 	cure := billing.Check(p.Conf.Partitions, p.gresOf)
-	for _, line := range p.Conf.Lines {
-		if weights, found := cure.Weights[line.Get("PartitionName")]; found && line.Is("PartitionName") {
-			p.replace(line, reason, line.With("TRESBillingWeights", weights).String())
-		}
+	for name, weights := range cure.Weights {
+		p.setInPartition(name, "TRESBillingWeights", weights, reason)
 	}
 	p.extend("AccountingStorageTRES", reason, cure.TRES...)
 	if cure.Factor > 1 {

@@ -52,11 +52,12 @@ func (p *planner) addShards() error {
 		}
 		cards = own
 		entries := gresEntries(g.GRES, cards)
+		differs := !sameEntries(entries, g.GRES)
+		entries = p.addGuestSlots(g, cards, entries)
 		for _, node := range g.chosen {
 			p.gresOf[node] = entries
 		}
-		differs := !sameEntries(entries, g.GRES)
-		if differs {
+		if !sameEntries(entries, g.GRES) {
 			p.declare(g, entries)
 		}
 		if differs || slices.ContainsFunc(cards, card.misdetected) {

@@ -63,6 +63,7 @@ func (s Site) Plan(request Request) (Plan, error) {
 		if err := p.addShards(); err != nil {
 			return Plan{}, err
 		}
+		p.addGuestSettings()
 		p.addFilter()
 		p.addBilling()
 		p.addMilliGPU()
@@ -83,6 +84,18 @@ func (p *planner) set(key, value, reason string) {
 		p.open(p.Conf.Path, reason).addFor(key, line.With(key, value).String())
 		return
 	}
+	p.edit(line, key, value, reason)
+}
+
+func (p *planner) setInPartition(name, key, value, reason string) {
+	for _, line := range p.Conf.Lines {
+		if line.Is("PartitionName") && line.Get("PartitionName") == name {
+			p.edit(line, key, value, reason)
+		}
+	}
+}
+
+func (p *planner) edit(line slurm.ConfLine, key, value, reason string) {
 	if edited, ok := p.settings[line.Place()]; ok {
 		line = edited
 	}

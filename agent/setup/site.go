@@ -29,7 +29,8 @@ type Site struct {
 	PackDir    string // empty if it is the default
 	LacksLua   bool   // slurmctld would not start with JobSubmitPlugins=lua
 
-	SharesOneGPU bool // a policy turns one GPU into a share
+	SharesOneGPU bool    // a policy turns one GPU into a share
+	Guests       *Guests // is nil if the settings are unknown
 }
 
 // LuaCure is for a Slurm that lacks Lua.

@@ -117,3 +117,16 @@ func (c Client) Hold(ctx context.Context, job Job) error {
 	_, err := c.run(ctx, "scontrol", "uhold", job.DisplayID)
 	return err
 }
+
+// CountsGuests tells whether an item of a node's Gres= is the guests' slots.
+func (e GRESEntry) CountsGuests() bool {
+	return e.Name == share.GuestGRES || e.Name == legacyGuestGRES && strings.EqualFold(e.Type, GuestType)
+}
+
+// GuestSlots is the item of Gres= that counts guests. It is the zero value for a node that takes none.
+func GuestSlots(entries []GRESEntry) GRESEntry {
+	if at := slices.IndexFunc(entries, GRESEntry.CountsGuests); at >= 0 {
+		return entries[at]
+	}
+	return GRESEntry{}
+}

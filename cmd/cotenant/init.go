@@ -58,6 +58,7 @@ func findSite(ctx context.Context, slurmConf string) (setup.Site, error) {
 	found := setup.Site{Home: home, ConfigPath: site.Path(), RunDir: settings.RunDir}
 	if cfg, err := config.Load(site.Path()); err == nil {
 		found.SharesOneGPU = cfg.Policies.SharesOneGPU()
+		found.Guests = &setup.Guests{Policies: cfg.Policies, Room: cfg.Guests.Room()}
 		if cfg.Pack.Dir != config.Defaults().Pack.Dir {
 			found.PackDir = cfg.Pack.Dir
 		}
@@ -83,6 +84,13 @@ func (f initFlags) plan(ctx context.Context) (setup.Plan, error) {
 	}
 	if f.request.Observe {
 		return found.Plan(f.request)
+	}
+	if found.Guests != nil && found.Guests.Policies.HasGuests() {
+		version, err := slurm.Client{BinDir: site.Load(found.ConfigPath).SlurmBinDir}.Version(ctx)
+		if err != nil {
+			return setup.Plan{}, fmt.Errorf("the guests' GRES depends on Slurm's release: %w", err)
+		}
+		found.Guests.GRES = version.GuestGRES()
 	}
 	if host, _ := os.Hostname(); f.nodes == "" {
 		f.nodes = found.Conf.NodeOn(host)

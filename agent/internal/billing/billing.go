@@ -91,6 +91,24 @@ func perGPU(nodes [][]slurm.GRESEntry, shared, gpuType string) float64 {
 	return least
 }
 
+// guestPrice is that of the smallest share, for a partition that bills shares and names no price for its guests.
+func guestPrice(weights []weight, nodes [][]slurm.GRESEntry) (price weight, lacking bool) {
+	for _, entries := range nodes {
+		if slots := slurm.GuestSlots(entries); slots.Count > 0 {
+			price.name = "GRES/" + slots.Name
+		}
+	}
+	for _, w := range weights {
+		switch name, _, _ := strings.Cut(w.name, ":"); {
+		case strings.EqualFold(name, price.name):
+			return weight{}, false
+		case slurm.HasFold([]string{"gres/shard", "gres/mps"}, name):
+			price.value = min(w.value, cmp.Or(price.value, w.value))
+		}
+	}
+	return price, price.name != "" && price.value > 0
+}
+
 func isWhole(value float64) bool { return math.Abs(value-math.Round(value)) < 1e-6 }
 
 // Check compares each partition's weights with its nodes' GRES. A weight that the site has given shares
@@ -118,6 +136,10 @@ func Check(partitions []slurm.ConfPartition, gresOf map[string][]slurm.GRESEntry
 				cure.Faults = append(cure.Faults, fmt.Sprintf("%s, where Slurm rounds %s down", partition.Name, formatWeights(weights[at:at+1], 1)))
 			}
 			ofShares = append(ofShares, weights[at].value)
+		}
+		if price, lacking := guestPrice(weights, gres); lacking {
+			weights, cure.Weights[partition.Name] = append(weights, price), ""
+			cure.Faults = append(cure.Faults, fmt.Sprintf("%s, where guests are free", partition.Name))
 		}
 		weightsOf[partition.Name] = weights
 	}
