@@ -1,0 +1,199 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"cotenant/agent/share"
+	"cotenant/sandbox/cluster"
+)
+
+var withGuests = set("policies=[{partition: gpu, guests: true, guests_opt_out: true}]")
+
+// guestScript computes until the file JOBID.done exists, and says when it is warned. Each run leaves JOBID.RESTARTS.
+const guestScript = `trap 'echo warned' TERM
+gpuload alloc=10G busy=10ms touch=$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0} busy-until=$SLURM_JOB_ID.done & wait $!`
+
+// guest submits a guest, and waits until it has computed.
+func (r *rig) guest() string {
+	r.t.Helper()
+	job := r.submit("--gpu-guest=11G", guestScript)
+	r.awaitFiles(job + ".0")
+	return job
+}
+
+// awaitRequeue waits until a guest is back in the queue, or running again, after saying why.
+func (r *rig) awaitRequeue(guest string, why share.Departure) {
+	r.t.Helper()
+	r.await("the requeue of guest "+guest, func() bool {
+		return r.field(guest, "RestartCnt") != "0" && r.field(guest, "State") != "COMPLETING"
+	})
+	r.want(r.read(guest+".out"), "cotenant: this guest job", why.Why())
+}
+
+func (r *rig) finishGuest(guest string) {
+	r.t.Helper()
+	r.touch(guest + ".done")
+	r.finish(guest, "COMPLETED")
+}
+
+func TestAGuestUsesAHeldGPUUntilItsOwnerNeedsIt(t *testing.T) {
+	r := start(t, oneGPU, set("policies=[{partition: gpu, guests: true}]"))
+	owner := r.submit("--gres=gpu:1", "gpuload info touch=up wait=look info wait=take alloc=78G busy=10ms touch=taken wait=done")
+	r.awaitFiles("up")
+	guest := r.guest()
+	r.want(r.sh("scontrol --details show node"), "GresUsed=gpu:a100-80gb:1(IDX:0),shard:a100-80gb:0")
+	r.await("the guest's gain", func() bool { return r.gpus()[0].Guests.GainedSeconds > 0.2 })
+	r.want(r.sh("cotenant doctor"), "Slurm counts them as gres/")
+	r.refused("sbatch --gres=gpu:1 --gpu-alone --wrap=true", "--gpu-alone is not allowed")
+
+	r.touch("look")
+	r.touch("take")
+	r.awaitFiles("taken")
+	r.awaitRequeue(guest, share.MemoryTaken)
+	r.want(r.read(guest+".out"), "warned")
+	r.touch("done")
+	free := regexp.MustCompile(`free\S*=\S+`).FindAllString(r.finish(owner, "COMPLETED"), -1)
+	if len(free) != 2 || free[0] != free[1] {
+		t.Errorf("alone and beside a guest, the owner saw %q", free)
+	}
+	if hosting := r.report(owner).Usage.Hosting; hosting == nil || hosting.Seconds == 0 || hosting.MemoryWaitSeconds == 0 {
+		t.Errorf("the owner's report has %+v", hosting)
+	}
+	r.finishGuest(guest)
+	r.wantNothingLeft()
+}
+
+func needThorough(t *testing.T) {
+	if os.Getenv("COTENANT_THOROUGH") == "" {
+		t.Skip("this is for make test-thorough")
+	}
+}
+
+func TestOwnersThatStartLaterComeBeforeAGuest(t *testing.T) {
+	needThorough(t)
+	r := start(t, oneGPU, withGuests)
+	for name, c := range map[string]struct {
+		options, script string
+		why             share.Departure
+	}{
+		"whole":      {"--gres=gpu:1", "gpuload alloc=78G", share.MemoryTaken},
+		"shares":     {"--gres=shard:8", "srun gpuload alloc=75G", share.MemoryTaken},
+		"MPS":        {"--gres=shard:8 --gpu-mode=mps", "gpuload alloc=75G", share.Unwelcome},
+		"opted out":  {"--gres=gpu:1 --gpu-alone", "gpuload alloc=78G", share.Unwelcome},
+		"not hooked": {"--gres=gpu:1", "env -u LD_PRELOAD gpuload idle=3s alloc=78G", share.Unwelcome},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := r.in(t)
+			guest := r.guest()
+			r.finish(r.submit(c.options, c.script), "COMPLETED")
+			r.awaitRequeue(guest, c.why)
+			r.finishGuest(guest)
+		})
+	}
+	r.wantNothingLeft()
+}
+
+func TestAGuestGoesWithoutTheAgent(t *testing.T) {
+	needThorough(t)
+	r := start(t, oneGPU, withGuests)
+	for name, signal := range map[string]syscall.Signal{"dead": syscall.SIGKILL, "hung": syscall.SIGSTOP} {
+		for _, later := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, ", owner later: ", later), func(t *testing.T) {
+				r := r.in(t)
+				guest := r.guest()
+				submit := func() string {
+					return r.submit("--gres=gpu:1", fmt.Sprintf("gpuload touch=%s.up wait=%[1]s.take alloc=78G busy=10ms", guest))
+				}
+				var owner string
+				if !later {
+					owner = submit()
+					r.awaitFiles(guest + ".up")
+				}
+				must(t, syscall.Kill(r.PID(cluster.AgentName(r.NodeNames[0])), signal))
+				r.touch(guest + ".take")
+				if later {
+					owner = submit()
+				}
+				r.finish(owner, "COMPLETED")
+				r.awaitRequeue(guest, "")
+				r.restartAgents()
+				r.sh("scontrol update JobId=%s StartTime=now", guest) // to spare the test Slurm's own pause
+				r.finishGuest(guest)
+			})
+		}
+	}
+	r.wantNothingLeft()
+}
+
+func TestAGuestWithoutTheInterposerIsHeld(t *testing.T) {
+	needThorough(t)
+	r := start(t, oneGPU, withGuests)
+	owner := r.submit("--gres=gpu:1", "gpuload --gap=50ms touch=up busy-until=done")
+	r.awaitFiles("up")
+	for _, variable := range []string{"LD_PRELOAD", "COTENANT_METER"} {
+		guest := r.submit("--gpu-guest=1G", "env -u "+variable+" setsid gpuload alloc=40G busy-until=never")
+		r.await("the guest's hold", func() bool { return r.field(guest, "Reason") == "JobHeldUser" })
+		r.want(r.read(guest+".out"), share.Escaped.Why())
+	}
+	r.touch("done")
+	r.finish(owner, "COMPLETED")
+}
+
+func TestAStarvedGuestIsSteeredToAnIdleGPU(t *testing.T) {
+	needThorough(t)
+	r := start(t, withGuests, set("guests.starved_after=3s"))
+	idle := r.submit("--gres=gpu:2", "gpuload --device=1 touch=up wait=done & gpuload wait=work busy-until=done; wait")
+	r.awaitFiles("up")
+	guest := r.guest()
+	r.touch("work")
+	r.awaitRequeue(guest, share.Starved)
+	r.awaitFiles(guest + ".1")
+	if jobs := r.gpus()[1].Jobs; len(jobs) != 2 {
+		t.Errorf("the idle GPU has %+v", jobs)
+	}
+	r.finishGuest(guest)
+	r.touch("done")
+	r.finish(idle, "COMPLETED")
+	r.wantNothingLeft()
+}
+
+func TestGuestsInEveryFormOfJob(t *testing.T) {
+	needThorough(t)
+	r := start(t, oneGPU, withGuests, slurmConf("JobRequeue=0"))
+	takeAll := func() { r.finish(r.submit("--gres=gpu:1", "gpuload alloc=78G"), "COMPLETED") }
+
+	r.want(r.sh("srun --gpu-guest=2G gpuload alloc=1G busy=10ms"), "busy")
+	r.refused("srun --gpu-guest=2G gpuload alloc=3G", "ask for more with --gpu-guest")
+
+	deaf := r.submit("--gpu-guest=11G", `srun sh -c "trap '' TERM; gpuload alloc=10G touch=deaf busy-until=done"`)
+	r.awaitFiles("deaf")
+	takeAll()
+	r.awaitRequeue(deaf, share.MemoryTaken)
+	r.touch("done")
+	r.finish(deaf, "COMPLETED")
+
+	// A script that saves its work and exits 0 has not finished.
+	array := r.submit("--gpu-guest=11G --array=1-2", `trap 'exit 0' TERM
+gpuload alloc=10G touch=task$SLURM_ARRAY_TASK_ID busy-until=go & wait $! && echo $SLURM_ARRAY_TASK_ID >>finished`)
+	r.awaitFiles("task1")
+	takeAll()
+	r.touch("go")
+	r.awaitEmptyQueue()
+	if finished := strings.Fields(r.read("finished")); len(finished) != 2 {
+		t.Errorf("of array %s, tasks %v finished", array, finished)
+	}
+
+	cancelled := r.guest()
+	r.sh("scancel %s", cancelled)
+	r.finish(cancelled, "CANCELLED")
+	if restarts, _ := strconv.Atoi(r.field(cancelled, "RestartCnt")); restarts > 0 {
+		t.Error("a cancelled guest came back")
+	}
+	r.wantNothingLeft()
+}
