@@ -1,4 +1,4 @@
-// Bench measures time slicing against its targets. Figures labelled "emulated" come from real
+// Bench measures time slicing and guests against their targets. Figures labelled "emulated" come from real
 // processes on the emulated GPU; those labelled "simulated" from agent/timeslice/sim.
 package main
 
@@ -57,7 +57,7 @@ func main() {
 		names = append(names, c.name)
 	}
 	b := &bench{}
-	only := flag.String("cases", strings.Join(names, ","), "the cases to run")
+	only := flag.String("cases", strings.Join(names, ","), "the cases to run; there are also guest-slowdown, guest-part and guest-memory")
 	flag.StringVar(&b.bin, "bin", "bin", "the folder that make fills")
 	flag.StringVar(&b.timelines, "timelines", "../shared/data/kernel-timelines", "the folder of kernel timelines")
 	flag.Float64Var(&b.scale, "scale", 1, "multiplies the length of timed runs; the targets are for 1")
@@ -69,6 +69,9 @@ func main() {
 	flag.Parse()
 
 	raisePriority()
+	for _, c := range guestCases {
+		cases, names = append(cases, c), append(names, c.name)
+	}
 	for name := range strings.SplitSeq(*only, ",") {
 		i := slices.Index(names, name)
 		if i < 0 {

@@ -9,3 +9,7 @@ bin/emu/replay bin/emu/neighbour: bin/emu/libcuda.so
 .PHONY: bench-timeslice
 bench-timeslice: all
 	$(GO) run ./sandbox/bench $(BENCH_FLAGS)
+
+.PHONY: bench-guests
+bench-guests: all
+	$(GO) run ./sandbox/bench -cases guest-part,guest-slowdown,guest-memory $(BENCH_FLAGS)
