@@ -31,6 +31,7 @@ type Record struct {
 	// AdminComment may hold another tool's record, whichever field the summary is in.
 	AdminComment string
 	// GPUBusy is Slurm's own gres/gpuutil for a job with whole GPUs, as the mean over them, 0 to 1.
+	// It is an upper bound: Slurm keeps each step's highest sample.
 	GPUBusy *float64
 	// GPUMemoryPeak is Slurm's own gres/gpumem, in bytes: that of the largest step, over all its GPUs.
 	GPUMemoryPeak *float64
@@ -192,6 +193,9 @@ func (r *row) complete() {
 
 // addUsage takes in what Slurm measured for one of the job's steps, or for its own row.
 func (r *Record) addUsage(step *row) {
+	if r.State == "RUNNING" || r.State == "SUSPENDED" { // Its steps have figures only once they end.
+		return
+	}
 	usage, tasks := step.total, 1
 	if usage.GPUUtil == nil && usage.GPUMemory == nil {
 		usage, tasks = step.average, max(step.tasks, 1)

@@ -131,6 +131,8 @@ func TestTRESCountsEachGPUOnce(t *testing.T) {
 		"gres/gpu=2K,cpu=20K":                   {GPUs: 2048, CPUs: 20480},
 		"cpu=6,gres/cpu:z=3,gres/cpu=3":         {CPUs: 6},
 		"gres/mem=1,mem=2M,node=1,gres/node=9":  {Memory: 2 << 20, Nodes: 1},
+		"gres/gpu_mem=40G,gres/gpu=1,bb/mem=1T": {GPUs: 1},
+		"fs/gpu=1,license/shard@db=2,ic/node=3": {},
 		"gpu:2,cpu:4":                           {GPUs: 2},
 		"gres/mps=50,license/gpu=3":             {MPS: 50},
 		"gres/gpu=0,mem=320.5G,energy=1439089":  {Memory: 641 << 29},
@@ -166,6 +168,14 @@ func TestSlurmsOwnUtilizationIsAMeanOverGPUs(t *testing.T) {
 				t.Errorf("%q: got %v, want %v", rows, got, test.want)
 			}
 		}
+	}
+}
+
+func TestTheStepsThatHaveEndedDoNotSpeakForARunningJob(t *testing.T) {
+	records, _ := readDump(t, "JobID|State|Elapsed|AllocTRES|TRESUsageInTot\n7|RUNNING|10:00|gres/gpu=1|\n"+
+		"7.0|COMPLETED|00:10|gres/gpu=1|gres/gpumem=1G,gres/gpuutil=5\n7.1|RUNNING|09:50|gres/gpu=1|\n")
+	if len(records) != 1 || records[0].GPUBusy != nil || records[0].GPUMemoryPeak != nil {
+		t.Errorf("got %+v", records)
 	}
 }
 
