@@ -22,7 +22,7 @@ var (
 // series that begins at 1.
 var harmful = []share.NoteKind{
 	share.NoteRefused, share.NoteOutOfMemory, share.NoteWatchdog, share.NoteResized,
-	share.NoteNeighbourFault, share.NoteNotEnforced, share.NoteShortfall,
+	share.NoteNeighbourFault, share.NoteNotEnforced, share.NoteShortfall, share.NoteIdle, share.NoteIdleCancel,
 }
 
 func (s series) collectHarm(harm *share.Harm) {

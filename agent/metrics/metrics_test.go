@@ -116,6 +116,7 @@ func TestValues(t *testing.T) {
 		`gpu_idle_memory_bytes{node="n1",uuid="known"} 8`,
 		`gpu_job_events_total{kind="resized",node="n1",uuid="known"} 3`,
 		`gpu_job_events_total{kind="watchdog",node="n1",uuid="known"} 0`,
+		`gpu_job_events_total{kind="idle_cancel",node="n1",uuid="known"} 0`,
 		`gpu_requeued_jobs_total{node="n1",uuid="known"} 4`,
 		`gpu_refused_allocations_total{node="n1",uuid="known"} 9`,
 		`gpu_lost_seconds_total{cause="waiting",node="n1",uuid="known"} 12`,
