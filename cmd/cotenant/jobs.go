@@ -34,6 +34,7 @@ numbers have no units (seconds, bytes, joules, fractions of 1), and an unknown v
 
 Busy is the part of the time in which the job's work ran on the GPU. ShareUsed compares that work with
 the part of a GPU that the job held. MemPeak is the most GPU memory that it used, of MemHeld.
+IdleAction is what a policy for idle jobs did to it, or would have done in a dry run.
 
 Columns: ` + strings.Join(report.ColumnNames(), " "),
 		Example: `  cotenant jobs -S now-7days

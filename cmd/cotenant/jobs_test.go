@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"strings"
 	"testing"
+	"time"
 
 	"cotenant/agent/share"
 	"cotenant/cmd/fleet/fleettest"
@@ -42,4 +43,19 @@ func TestJobsExplainsAJobThatBorrows(t *testing.T) {
 	if out := printed(t, "jobs -j 1"); strings.Count(out, "\n") != 2 {
 		t.Errorf("a footnote with no mark:\n%s", out)
 	}
+}
+
+func TestJobsCallsSlurmsOwnFigureAPeak(t *testing.T) {
+	dump := fleettest.NewHost(t).Write("dump", "JobID|ElapsedRaw|AllocTRES|TRESUsageInTot\n1|60|gres/gpu=1|gres/gpumem=1G,gres/gpuutil=40\n")
+	if out := printed(t, "jobs --from "+dump, "<=40% <=40%"); strings.Count(out, "busiest moment") != 1 {
+		t.Error(out)
+	}
+	printed(t, "jobs --json --from "+dump, `"gpu_busy":0.4,`, `"gpu_busy_is_peak":true`, `"idle_with_memory_seconds":null`)
+}
+
+func TestJobsNamesTheJobsThatADryRunWouldCancel(t *testing.T) {
+	idle := fleettest.Run(fleettest.Spec{ID: 1, Length: time.Hour, MemoryGiB: 8})
+	idle.Usage.IdleAction = share.IdleWouldCancel
+	dump := fleettest.NewHost(t).Write("dump", strings.Join([]string{fleettest.Header, fleettest.Row(idle), wholeGPU(2, 0, 1)}, "\n"))
+	printed(t, "jobs -nP -o JobID,IdleWithMem,IdleAction --from "+dump, "1|3600|would_cancel 2|0|")
 }

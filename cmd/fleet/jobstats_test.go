@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+
+	"cotenant/agent/slurm"
 )
 
 func jobstatsRecord(t testing.TB, text string) string {
@@ -56,4 +58,20 @@ func TestJobstatsGivesTheUseOfWholeGPUs(t *testing.T) {
 			}
 		}
 	}
+}
+
+// FuzzJobstats changes the record both before and after it is packed.
+func FuzzJobstats(f *testing.F) {
+	const figures = `{"nodes": {"a": {"gpu_utilization": {"0": 25.5}, "gpu_used_memory": {"0": 1e9}, "gpu_total_memory": {"0": 8e10}}}}`
+	f.Add(figures)
+	f.Add(jobstatsRecord(f, figures))
+	f.Fuzz(func(t *testing.T, text string) {
+		for _, comment := range []string{text, jobstatsRecord(t, text)} {
+			r := slurm.Record{AdminComment: comment, Alloc: slurm.TRES{GPUs: 1}}
+			_ = addJobstats(&r)
+			if busy := orZero(r.GPUBusy); !(busy >= 0 && busy <= 1 && orZero(r.GPUMemoryPeak) >= 0) || r.GPUMemoryHeld != nil && *r.GPUMemoryHeld <= 0 {
+				t.Errorf("a record makes no sense: %+v", r)
+			}
+		}
+	})
 }

@@ -18,6 +18,9 @@ func (j Job) HoldsOneGPU() bool {
 	return j.GRES == "gpu" && orZero(j.GPUs) == 1 && slurm.TRES{GPUType: string(j.GPUType)}.MIGProfile() == ""
 }
 
+// BusyIsPeak tells whether the job's use is known only from Slurm, which keeps each step's highest sample.
+func (j Job) BusyIsPeak() bool { return j.SacctBusy != nil && j.Usage().BusySource == "sacct" }
+
 // StandIn makes a run out of what Slurm or jobstats measured of a job with one GPU, so that it can be
 // judged as cotenant's own records are. It is nil if they measured too little.
 //

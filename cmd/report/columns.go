@@ -21,8 +21,17 @@ type Column struct {
 	pretty func(*text.Screen, Row) string
 	plain  func(Row) string // "" if unknown
 
-	mark, footnote string // A table in which a cell has the mark ends with the footnote.
+	footnotes []footnote
 }
+
+// footnote ends a table in which a cell of its column has the mark.
+type footnote struct{ mark, text string }
+
+var (
+	partialNote  = footnote{"*", "measured for only a part of the job: see -o Coverage,Missing"}
+	borrowedNote = footnote{"x", "times its share: a job can use GPU time that its neighbours leave idle"}
+	peakNote     = footnote{"<=", "at most: Slurm keeps only the busiest moment of each step"}
+)
 
 func words[S ~string](name string, width int, of func(Row) S) Column {
 	return Column{
@@ -60,8 +69,8 @@ func (c Column) shown(pretty func(*text.Screen, Row) string) Column {
 	return c
 }
 
-func (c Column) noted(mark, footnote string) Column {
-	c.mark, c.footnote = mark, footnote
+func (c Column) noted(footnotes ...footnote) Column {
+	c.footnotes = footnotes
 	return c
 }
 
@@ -96,17 +105,19 @@ var columns = []Column{
 	words("GPUType", 48, func(r Row) fleet.Text { return r.GPUType }),
 	words("Mode", 32, func(r Row) fleet.Text { return r.Mode }),
 	amount("Busy", text.Percent, func(r Row) *float64 { return r.Busy }).shown(func(_ *text.Screen, r Row) string {
-		return text.Or(r.Busy, text.Percent) + partial(r)
-	}).noted("*", "measured for only a part of the job: see -o Coverage,Missing"),
+		return atMost(r) + text.Or(r.Busy, text.Percent) + partial(r)
+	}).noted(partialNote, peakNote),
 	amount("ShareUsed", text.Percent, func(r Row) *float64 { return r.ShareUsed }).shown(func(s *text.Screen, r Row) string {
-		return s.Paint(useStyle(r.ShareUsed), text.Or(r.ShareUsed, text.Ratio))
-	}).noted("x", "times its share: a job can use GPU time that its neighbours leave idle"),
+		return s.Paint(useStyle(r.ShareUsed), atMost(r)+text.Or(r.ShareUsed, text.Ratio))
+	}).noted(borrowedNote, peakNote),
 	amount("Coverage", text.Percent, func(r Row) *float64 { return r.Coverage }),
 	amount("MemPeak", text.Size, func(r Row) *float64 { return r.MemoryPeak }),
 	amount("MemHeld", text.Size, func(r Row) *float64 { return r.MemoryLimit }),
 	amount("CPUs", exact, func(r Row) *int { return r.CPUs }),
 	amount("CPUsUsed", text.Number, func(r Row) *float64 { return r.CPUCores }),
 	amount("EstEnergy", text.Energy, func(r Row) *float64 { return r.EnergyJoules }),
+	amount("IdleWithMem", text.Clock, func(r Row) *float64 { return r.IdleWithMemory }),
+	words("IdleAction", 32, func(r Row) fleet.Text { return r.IdleAction }),
 }
 
 // Other names for columns: sacct's, and those of the JSON.
@@ -117,7 +128,14 @@ func partial(r Row) string {
 	if r.Busy == nil || r.Coverage == nil || *r.Coverage >= 0.8 || len(r.MissingNodes) == 0 && *r.Elapsed*(1-*r.Coverage) <= 2 {
 		return ""
 	}
-	return "*"
+	return partialNote.mark
+}
+
+func atMost(r Row) string {
+	if r.BusyIsPeak {
+		return peakNote.mark
+	}
+	return ""
 }
 
 func holding(job fleet.Job) string {

@@ -2,6 +2,7 @@ package report
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/csv"
 	"encoding/json"
 	"fmt"
@@ -20,11 +21,38 @@ type Row struct {
 	Mode      fleet.Text `json:"mode"`
 	QueueWait *float64   `json:"queue_wait_seconds"`
 	fleet.Figures
+	// BusyIsPeak says that Busy and ShareUsed are Slurm's figures of each step's busiest moment, and no means.
+	BusyIsPeak bool `json:"gpu_busy_is_peak"`
+	// IdleWithMemory is the seconds for which it ran nothing and kept its GPU memory, as a mean over its nodes.
+	IdleWithMemory *float64   `json:"idle_with_memory_seconds"`
+	IdleAction     fleet.Text `json:"idle_action"`
 }
 
 // NewRow sums up a job.
 func NewRow(job fleet.Job) Row {
-	return Row{Job: job, Mode: job.Mode(), QueueWait: job.Waited(), Figures: job.Figures()}
+	row := Row{
+		Job: job, Mode: job.Mode(), QueueWait: job.Waited(), Figures: job.Figures(),
+		BusyIsPeak: job.BusyIsPeak(), IdleWithMemory: idleWithMemory(job),
+	}
+	for i := range job.Runs {
+		row.IdleAction = cmp.Or(row.IdleAction, fleet.Text(job.Runs[i].Usage.IdleAction))
+	}
+	return row
+}
+
+func idleWithMemory(job fleet.Job) *float64 {
+	if !job.Complete() {
+		return nil
+	}
+	var seconds float64
+	for i := range job.Runs {
+		idle := job.Runs[i].Usage.IdleWithMemory
+		if idle == nil {
+			return nil
+		}
+		seconds += idle.Seconds
+	}
+	return new(seconds / float64(len(job.Runs)))
 }
 
 // Form is a way to print rows. It makes each into text as it comes, so that only the text has to be kept.
@@ -57,7 +85,7 @@ func (f tableForm) render(row Row) (string, error) {
 }
 
 func (f tableForm) write(out *bufio.Writer, rendered iter.Seq[string]) {
-	headings, marked := make([]string, len(f.columns)), make([]bool, len(f.columns))
+	headings := make([]string, len(f.columns))
 	for i, column := range f.columns {
 		if column.number {
 			headings[i] = ">"
@@ -67,11 +95,16 @@ func (f tableForm) write(out *bufio.Writer, rendered iter.Seq[string]) {
 		}
 	}
 	layout := f.screen.NewLayout(headings)
+	var needed []footnote
 	for row := range rendered {
 		cells := strings.Split(row, cellBreak)
 		layout.Fit(cells)
 		for i, column := range f.columns {
-			marked[i] = marked[i] || column.mark != "" && strings.Contains(cells[i], column.mark)
+			for _, note := range column.footnotes {
+				if strings.Contains(cells[i], note.mark) && !slices.Contains(needed, note) {
+					needed = append(needed, note)
+				}
+			}
 		}
 	}
 	if f.header {
@@ -80,9 +113,9 @@ func (f tableForm) write(out *bufio.Writer, rendered iter.Seq[string]) {
 	for row := range rendered {
 		fmt.Fprintln(out, layout.Format(strings.Split(row, cellBreak)))
 	}
-	for i, column := range f.columns {
-		if f.header && marked[i] {
-			fmt.Fprintln(out, column.mark, column.footnote)
+	if f.header {
+		for _, note := range needed {
+			fmt.Fprintln(out, note.mark, note.text)
 		}
 	}
 }

@@ -188,6 +188,7 @@ func (b *Builder) Add(job fleet.Job) {
 		a := amounts{held: rest * max(p.hours, 0), sized: job.GPUs != nil && p.hours >= 0}
 		if job.SacctBusy != nil && a.sized {
 			a.measured, a.used, a.isMeasured = a.held, a.held**job.SacctBusy, true
+			b.summary.PeakHours += a.held * float64(oneIf(job.BusyIsPeak()))
 		}
 		charge(b.gpus.of(""), a)
 		if kind == aShare {

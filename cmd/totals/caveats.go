@@ -25,6 +25,10 @@ func (s Summary) Caveats() []string {
 	if coverage := t.Coverage(); coverage != nil && *coverage < wellCovered {
 		say(true, "Use was measured for %s of the GPU-hours held. The rest is unknown: it counts as neither used nor wasted.%s", text.Percent(*coverage), s.whereToFindUse())
 	}
+	if s.PeakHours > 0 {
+		say(true, "For %s of the hours measured, use is Slurm's own figure, which is the busiest moment of each step. Those jobs may have used far less, "+
+			"and more of them may fit in a share. cotenant's agent can measure the mean and change nothing (observe_only).", text.Percent(s.PeakHours/t.Measured))
+	}
 	say(value(t.OfInstalled()) > 1.005, "Jobs held more than is installed: the cluster had more GPUs then, or fewer shards to a GPU. --gpus gives the number of GPUs.")
 	if b := s.Before; b != nil {
 		say(b.FirstEnd.Sub(b.Start).Hours() > b.hours()/4,
@@ -39,6 +43,7 @@ func (s Summary) Caveats() []string {
 	count(t.UnsizedJobs, "job", "had no known length or size of share, and added no hours (--shards-per-gpu gives the size).")
 	count(s.Prospect.UnsizedRuns, "run", "had a GPU of unknown size, and could not be judged for a share (--gpu-memory gives the size).")
 	count(s.Sharing.UnplacedRuns, "share job", "had no record of which GPU was used, and added nothing to the saving.")
+	count(s.Sharing.UntimedRuns, "run", "in a share had no measure of the time lost to neighbours, as under observe_only. The saving may be too high, and the harm too low.")
 	count(s.IncompleteJobs, "job", "lacked the record of one or more nodes.")
 	count(s.UnreadableRows, "row", "could not be read.")
 	say(len(s.UnpricedTypes) > 0, "The cost leaves out GPUs of type %s: a --price with no type covers them.", strings.Join(s.UnpricedTypes, ", "))

@@ -64,6 +64,8 @@ var csvColumns = []csvColumn{
 	{"restarted_runs", within(harmIn, func(h *Harm) int { return h.RestartedRuns })},
 	{"idle_warned_runs", within(idleIn, func(i *Idle) int { return i.WarnedRuns })},
 	{"idle_cancelled_runs", within(idleIn, func(i *Idle) int { return i.CancelledRuns })},
+	{"idle_dry_run_warned_runs", within(idleIn, func(i *Idle) int { return i.WouldWarnRuns })},
+	{"idle_dry_run_cancelled_runs", within(idleIn, func(i *Idle) int { return i.WouldCancelRuns })},
 	{"unsized_jobs", func(t *Totals) *float64 { return new(float64(t.UnsizedJobs)) }},
 }
 

@@ -95,7 +95,8 @@ func TestHarm(t *testing.T) {
 		t.Errorf("got %+v", got)
 	}
 	near(t, "the saving, without the run that was thrown away", s.Total.Saved, 6-0.3-1-1)
-	says(t, s, "Ran slower in a share 2 18 min lost in all (estimate); 1 lost a tenth", "Restarted with a larger share 1 60 min", "Ran out of GPU memory 2")
+	says(t, s, "Ran slower in a share 2 18 min lost in all (estimate); 1 run lost a tenth", "Restarted with a larger share 1 60 min", "Ran out of GPU memory 2",
+		"4 runs in a share had no measure of the time lost")
 	if slices.ContainsFunc(s.Wasters, func(w Waster) bool { return w.DisplayID == "4" || w.DisplayID == "7" }) {
 		t.Errorf("a job that ran out of memory is called wasteful: %+v", s.Wasters)
 	}
@@ -127,7 +128,7 @@ func TestIdleTimeAndPolicies(t *testing.T) {
 	} {
 		builder.Add(fleet.Job{DisplayID: run.DisplayID, GRES: run.Allocations[0].GRES, Start: &run.Start, Elapsed: &run.Usage.Seconds, Runs: []share.Run{run}})
 	}
-	says(t, builder.Summary(), "Idle, holding memory 2 GPU-hours 50% of those held", "Cancelled an idle job 1", "Would have warned an idle job 1",
+	says(t, builder.Summary(), "Idle, holding memory 2 GPU-hours 50% of those held", "Cancelled an idle job 1", "Would only have warned an idle job 1",
 		"Gave a share for one GPU 1 2 fewer GPU-hours", "by 10 min in all", "1.5 fewer GPU-hours held; too small for 1")
 }
 
@@ -174,8 +175,32 @@ func TestASiteWithoutCotenantLearnsWhatSharesWouldFree(t *testing.T) {
 		b.GPUMemory = ByType{"": float64(80 * share.GiB), "a100-40gb": float64(40 * share.GiB)}
 	})
 	near(t, "with the sizes", s.Total.Freeable, 7.5+6.25)
-	says(t, s, "Sharing could free 14 GPU-hours at best: 2 of the 4 runs", "--gpu-share=20%", "only the 80% of the hours", "simulate replay")
+	says(t, s, "Sharing could free 14 GPU-hours if packed well: of 4 runs measured on one whole GPU, 2 would", "--gpu-share=20%", "only the 80% of the hours", "simulate replay")
 	says(t, sumAll(t, "JobID|ElapsedRaw|AllocTRES\n1|60|gres/gpu=1\n"), "Sharing could free unknown", "--steps", "observe_only")
+}
+
+func TestSlurmsOwnUseIsCalledAnUpperBound(t *testing.T) {
+	const dump = "JobID|ElapsedRaw|AllocTRES|TRESUsageInTot\n1|36000|gres/gpu=1|gres/gpumem=12G,gres/gpuutil=40\n"
+	says(t, sumAll(t, dump), "4 GPU-hours at most 40% of those held", "For 100% of the hours measured", "busiest moment")
+	if !strings.Contains(pageOf(t, dump), "at most <b>40%") {
+		t.Error("the page takes a peak for a mean")
+	}
+	if drawn := says(t, sumAll(t, rowsOf(runOf(1, spec{Busy: 0.4})))); strings.Contains(drawn, "at most") || strings.Contains(drawn, "busiest") {
+		t.Error(drawn)
+	}
+}
+
+func FuzzPrices(f *testing.F) {
+	f.Add("$2.50", "h100=2,5")
+	f.Add("0,125 EUR", "a=1")
+	f.Fuzz(func(t *testing.T, first, second string) {
+		prices, currency, _ := ParsePrices([]string{first, second})
+		for _, price := range prices {
+			if !(price >= 0 && price <= 1e9) || text.Clean(currency) != string(currency) {
+				t.Errorf("got %v in %q", prices, currency)
+			}
+		}
+	})
 }
 
 func TestPrices(t *testing.T) {
@@ -196,7 +221,7 @@ func TestCostIsByTypeOfGPU(t *testing.T) {
 	dump := rowsOf(runOf(1, quarter), runOf(2, quarter), runOf(3, spec{GPU: 1, Busy: 1}, func(run *share.Run) { run.Allocations[0].GPUType = "H100" }))
 	s := sumAll(t, dump, func(b *Builder) { b.Prices = ByType{"": 2, "h100": 5} })
 	s.Currency = "$"
-	says(t, s, "Cost $9.00 $2.00 of that went unused; sharing saved $8.00")
+	says(t, s, "Cost $9.00 $2.00 of that went unused; sharing saved about $8.00")
 	says(t, sumAll(t, dump, func(b *Builder) { b.Prices = ByType{"h100": 5, "a10": 2} }), "Cost 5.00", "leaves out GPUs of type a100", "No job had a GPU of type a10,")
 }
 

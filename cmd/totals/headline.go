@@ -28,15 +28,15 @@ func (s Summary) headline() []figure {
 	if t.Installed != nil {
 		figures = append(figures, gpuHours("installed", "Installed", t.Installed, text.Count(*s.InstalledGPUs, "GPU")+" for "+text.Span(s.Period.hours()*hour)))
 	}
-	figures = append(figures, gpuHours("held", "Held by jobs", t.Held, percentOf(t.OfInstalled(), "those installed")), gpuHours("used", "Used by jobs", t.Used, t.useRemark()))
+	figures = append(figures, gpuHours("held", "Held by jobs", t.Held, percentOf(t.OfInstalled(), "those installed")), gpuHours("used", "Used by jobs", t.Used, s.useRemark()))
 	if idle := t.Idle; idle != nil && idle.KnownHours > 0 {
-		figures = append(figures, gpuHours("idle", "Idle, holding memory", &idle.Hours, fmt.Sprintf("%s of those held and measured; %s after more than %s of idleness",
-			text.Percent(idle.Hours/idle.KnownHours), text.Percent(idle.LongHours/idle.KnownHours), text.Span(share.LongIdle.Seconds()))))
+		figures = append(figures, gpuHours("idle", "Idle, holding memory", &idle.Hours, fmt.Sprintf("%s of those held and measured; %s GPU-hours came after %s of idleness",
+			text.Percent(idle.Hours/idle.KnownHours), text.Number(idle.LongHours), text.Span(share.LongIdle.Seconds()))))
 	}
 	figures = append(figures, gpuHours("saved", "Saved by sharing", t.Saved, s.savingRemark()))
 	if g := t.Guests; g != nil {
 		figures = append(figures, gpuHours("gained", "Gained by guests", &g.Gained,
-			fmt.Sprintf("on GPUs that others held, who lost at most %s (estimate)", text.Span(g.OwnersLost*hour))))
+			fmt.Sprintf("on GPUs that other jobs held; those jobs lost at most %s in all (estimate)", text.Span(g.OwnersLost*hour))))
 	}
 	if p := s.Prospect; p.Runs > 0 {
 		figures = append(figures, gpuHours("freeable", "Sharing could free", t.Freeable, p.remark()))
@@ -46,7 +46,7 @@ func (s Summary) headline() []figure {
 	}
 	power := figure{ID: "energy", Name: "Energy", Amount: unknownOr(energy)(t.Energy)}
 	if t.Energy != nil {
-		power.Remark = "an estimate, for the GPUs alone"
+		power.Remark = "what jobs added to the GPUs' idle power (estimate)"
 	}
 	return append(figures, power, figure{ID: "wait", Name: "Mean wait to start", Amount: unknownOr(text.Span)(t.MeanWait)})
 }
@@ -63,13 +63,18 @@ func joined(remarks ...string) string {
 	return strings.Join(slices.DeleteFunc(remarks, func(remark string) bool { return remark == "" }), "; ")
 }
 
-func (t *Totals) useRemark() string {
+func (s Summary) useRemark() string {
+	t := s.Total
 	whole, ofInstalled := "those held", percentOf(over(t.Used, t.Installed), "those installed")
-	if value(t.Coverage()) < wellCovered {
+	partly := value(t.Coverage()) < wellCovered
+	if partly {
 		whole += " and measured"
-		if ofInstalled != "" {
-			ofInstalled = "at least " + ofInstalled
-		}
+	}
+	if s.UseIsUpperBound() {
+		return "at most " + percentOf(t.ShareUsed(), whole)
+	}
+	if partly && ofInstalled != "" {
+		ofInstalled = "at least " + ofInstalled
 	}
 	if value(t.ShareUsed()) > 1 {
 		return joined("more than "+whole+", since jobs borrowed idle time", ofInstalled)
@@ -77,16 +82,20 @@ func (t *Totals) useRemark() string {
 	return joined(percentOf(t.ShareUsed(), whole), ofInstalled)
 }
 
+// UseIsUpperBound tells whether so much of the use is known only by its peaks that the true figure may be far lower.
+func (s Summary) UseIsUpperBound() bool { return s.PeakHours > (1-wellCovered)*s.Total.Measured }
+
 func (s Summary) savingRemark() string {
 	if s.Sharing.Runs == 0 {
 		return "no job ran in a share"
 	}
-	return fmt.Sprintf("jobs in shares took %s, and with a GPU each would have taken %s (estimate)", text.Number(s.Sharing.Occupied), text.Number(s.Sharing.Alone()))
+	return fmt.Sprintf("with a GPU each, the jobs in shares would have needed %s; their GPUs were taken for %s (estimate)",
+		text.Number(s.Sharing.Alone()), text.Number(s.Sharing.Occupied))
 }
 
 func (p Prospect) remark() string {
-	return fmt.Sprintf("at best: %s of the %s measured on one whole GPU would have fitted in a share (estimate)",
-		text.Number(float64(p.FittingRuns)), text.Count(p.JudgedRuns, "run"))
+	return fmt.Sprintf("if packed well: of %s measured on one whole GPU, %s would have fitted in a share (estimate)",
+		text.Count(p.JudgedRuns, "run"), whole(p.FittingRuns))
 }
 
 func (s Summary) costRemark() string {
@@ -95,7 +104,7 @@ func (s Summary) costRemark() string {
 	for _, part := range []struct {
 		words  string
 		amount *float64
-	}{{"%s of that went unused", cost.Unused}, {"sharing saved %s", cost.Saved}, {"guests gained %s", cost.Gained}, {"sharing could free %s", cost.Freeable}} {
+	}{{"%s of that went unused", cost.Unused}, {"sharing saved about %s", cost.Saved}, {"guests gained %s", cost.Gained}, {"sharing could free about %s", cost.Freeable}} {
 		if value(part.amount) != 0 {
 			parts = append(parts, fmt.Sprintf(part.words, s.money(*part.amount)))
 		}

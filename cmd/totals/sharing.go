@@ -17,6 +17,8 @@ type Sharing struct {
 	Repeated float64 `json:"repeated_hours"`
 	// Occupied is how long their GPUs had at least one of them.
 	Occupied float64 `json:"gpu_hours_occupied"`
+	// UntimedRuns are those of Runs that took turns on their GPU, and whose waits for it were not measured.
+	UntimedRuns int `json:"runs_with_unknown_slowdown"`
 	// UnplacedRuns are left out, since their GPU or their times are unknown.
 	UnplacedRuns int `json:"unplaced_runs"`
 }
@@ -61,6 +63,7 @@ func (s *sharing) add(gpu *Totals, groups owners, run *share.Run, p period, rest
 	hours := float64(p.end-p.start) / hour
 	slowdown := hours * slowed(run)
 	s.Runs, s.Hours, s.Slowdown = s.Runs+1, s.Hours+hours, s.Slowdown+slowdown
+	s.UntimedRuns += oneIf(hasUnknownWaits(run))
 	repeated := (hours - slowdown) * float64(oneIf(restarted))
 	s.Repeated += repeated
 	credit(gpu, groups, hours-slowdown-repeated)
@@ -79,6 +82,12 @@ func slowed(run *share.Run) float64 {
 		lost += max(usage.GPUBusy.Mean-used, 0)
 	}
 	return max(min(lost, 1-used), 0)
+}
+
+// hasUnknownWaits is false under MPS and MIG, where a job does not wait for a turn.
+func hasUnknownWaits(run *share.Run) bool {
+	mode, kernels := run.Allocations[0].Mode, run.Usage.Kernels
+	return mode != share.MPS && mode != share.MIG && (kernels == nil || kernels.WaitedSeconds == nil)
 }
 
 func credit(gpu *Totals, groups owners, hours float64) {

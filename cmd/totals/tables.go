@@ -121,9 +121,9 @@ func (s Summary) harmTable() table {
 			t.row(name, whole(runs), time, remark)
 		}
 	}
-	did("Ran slower in a share", h.SlowedRuns, span(h.LostHours), "lost in all (estimate); "+whole(h.MuchSlowedRuns)+" lost a tenth or more")
+	did("Ran slower in a share", h.SlowedRuns, span(h.LostHours), "lost in all (estimate); "+text.Count(h.MuchSlowedRuns, "run")+" lost a tenth or more")
 	did("Got less than their share", h.ShortfallRuns, span(h.ShortfallHours), "with a guarantee that was not in force")
-	did("Delayed by guests", h.HostRuns, span(h.HostHours), "at most (estimate)")
+	did("Had guests", h.HostRuns, span(h.HostHours), "lost to them in all, at most (estimate)")
 	did("Restarted with a larger share", h.RestartedRuns, span(h.RestartedHours), "of work, lost unless it was saved")
 	did("Were refused GPU memory", h.RefusedMemoryRuns, "", "")
 	did("Ran out of GPU memory", h.OutOfMemoryRuns, "", "")
@@ -135,7 +135,7 @@ func (s Summary) harmTable() table {
 	}
 	switch {
 	case len(t.Rows) > 0:
-		t.Remark = "Of the " + text.Count(h.Runs, "run") + " that cotenant recorded."
+		t.Remark = "cotenant has a record of " + text.Count(h.Runs, "run") + " in all."
 	case s.Sharing.Runs+s.Sharing.UnplacedRuns > 0 || s.Total.Guests != nil:
 		t.row("None seen", whole(h.Runs), "", "")
 	}
@@ -153,18 +153,21 @@ func (s Summary) actionTable() table {
 	p, idle := s.Policies, *cmp.Or(s.Total.Idle, &Idle{})
 	did("Gave a share for one GPU", p.ShrunkRuns, "%s fewer GPU-hours held; %s had to run again", text.Number(p.ShrunkHours), whole(p.RestartedRuns))
 	did("Extended the time limit", p.ExtendedRuns, "by %s in all", span(p.ExtendedHours))
-	did("Warned an idle job", idle.WarnedRuns, "")
+	did("Only warned an idle job", idle.WarnedRuns, "")
 	did("Cancelled an idle job", idle.CancelledRuns, "")
 	did("Would have given a share", p.TrialRuns, "dry run: %s fewer GPU-hours held; too small for %s", text.Number(p.TrialHours), whole(p.TrialTooSmall))
-	did("Would have warned an idle job", idle.WouldWarnRuns, "dry run")
+	did("Would only have warned an idle job", idle.WouldWarnRuns, "dry run")
 	did("Would have cancelled an idle job", idle.WouldCancelRuns, "dry run")
+	if idle.WarnedRuns+idle.CancelledRuns+idle.WouldWarnRuns+idle.WouldCancelRuns > 0 {
+		t.Remark = "To name the idle jobs, run cotenant jobs -a -o JobID,User,IdleAction with the same period."
+	}
 	return t
 }
 
 func (s Summary) wasteTable() table {
 	t := table{
 		ID: "wasters", Title: "Most wasteful",
-		Headings: []string{"JobID", "JobName", "User", ">GPU-h unused", ">Time used", ">Memory used", "Should ask for"},
+		Headings: []string{"JobID", "JobName", "User", ">GPU-h unused", ">GPU time used", ">Memory used", "Should ask for"},
 	}
 	for _, job := range s.Wasters {
 		id := text.Word(job.DisplayID)

@@ -120,6 +120,9 @@ type Summary struct {
 	// HoursByUse divides the measured GPU-hours by how much of its share the job used: 0-10%, and so on.
 	HoursByUse [10]float64 `json:"gpu_hours_by_share_used"`
 
+	// PeakHours are the measured GPU-hours for which only the busiest moment of each step is known.
+	PeakHours float64 `json:"gpu_hours_measured_by_peak"`
+
 	Cluster        fleet.Text `json:"cluster"`
 	IncompleteJobs int        `json:"incomplete_jobs"` // that lack a node's record
 	UnreadableRows int        `json:"unreadable_rows"`
