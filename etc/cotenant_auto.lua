@@ -6,6 +6,7 @@ local auto = { dir = "/var/lib/cotenant-pack" }
 
 local NO_HISTORY = "a whole GPU, since there is no earlier run to learn from"
 local NOT_LEARNING = "a whole GPU, since the co-scheduler, which learns from earlier runs, has not run on this cluster"
+local FIRST_RUN = "the site's share for a job with no earlier run. If it runs out of GPU memory, it starts again with more"
 
 local function read(name)
 	local file = io.open(auto.dir .. "/" .. name)
@@ -38,10 +39,12 @@ local function clean(text)
 end
 
 -- The same keys as the co-scheduler makes, closest first.
-local function keys_of(job, uid)
+local function keys_of(job, uid, id)
 	local name, argv = clean(job.name or ""), job.argv or {}
 	local program = clean((argv[0] or argv[1] or ""):sub(1, 4096):match("^%s*(%S*)"):reverse():match("^[^/]*"):reverse())
 	return {
+		("variants/%d/%s"):format(uid, id:match("^(.*)%.") or ""),
+		("work/%d/%s"):format(uid, id),
 		("command/%d/%s/%s"):format(uid, name, program),
 		("name/%d/%s"):format(uid, name),
 		("pattern/%d/%s"):format(uid, (name:gsub("[0-9]+", "#"))),
@@ -50,13 +53,13 @@ local function keys_of(job, uid)
 end
 
 -- Each user has a file, with a line for each profile: its key, then NAME=VALUE, all parted by tabs.
-local function find_row(job)
+local function find_row(job, id)
 	local uid = job.user_id
 	local text = uid and read_history(uid)
-	for _, key in ipairs(text and keys_of(job, uid) or {}) do
+	for _, key in ipairs(text and keys_of(job, uid, id) or {}) do
 		local _, last = text:find("\n" .. key .. "\t", 1, true)
 		if last then
-			local row = {}
+			local row = { level = key:match("^%a+") }
 			for name, value in text:match("[^\n]*", last):gmatch("\t([%w_]+)=([^\t]*)") do
 				row[name] = value
 			end
@@ -74,23 +77,50 @@ end
 
 auto.mark = mark
 
+-- Has the co-scheduler look at the queue, and tells whether it could.
+function auto.ring()
+	local bell = io.open(auto.dir .. "/bell", "w")
+	if bell then
+		bell:write("\n")
+		bell:close()
+	end
+	return bell ~= nil
+end
+
+-- Tells whether the co-scheduler has found that the site lets nobody change a job.
+function auto.changes_are_refused()
+	return read("refused") ~= nil
+end
+
 -- What one job's history says ---------------------------------------------------------------------
 
 local Past = {}
 Past.__index = Past
 
-function auto.recall(job, options, entry)
+function auto.recall(job, options, entry, id)
 	local sized = (options.share or ""):lower() == "auto"
-	return setmetatable({ row = find_row(job), entry = entry, sized = sized, asked_mode = (options.mode or "auto"):lower() }, Past)
+	return setmetatable({ row = find_row(job, id), entry = entry, sized = sized, asked_mode = (options.mode or "auto"):lower() }, Past)
 end
 
--- Returns the amount asked for or, for --gpu-share=auto, one within the most memory that a GPU has.
-function Past:amount(asked, most)
-	if not self.sized then
-		return asked
+-- Returns the amount that --gpu-share=auto chooses. A job with no history gets first_run, if it can be started again.
+function Past:amount(first_run, why_no_restart)
+	local row = self.row
+	local by_name_alone = row.level == "name" or row.level == "command" -- Its arguments may differ, so the guess may be wrong.
+	if row.share and by_name_alone and why_no_restart then
+		self.reason = "a whole GPU, since earlier runs are known only by their name, and " .. why_no_restart
+		return { fraction = 1 }
+	elseif row.share then
+		self.reason = row.reason
+		return { fraction = tonumber(row.share) or 1, mib = tonumber(row.mib) }
+	elseif first_run and not first_run.whole and not why_no_restart then
+		self.reason = FIRST_RUN
+		return first_run
 	end
-	local mib = tonumber(self.row.mib)
-	return { fraction = tonumber(self.row.share) or 1, mib = mib and math.min(mib, most) }
+	self.reason = read("version") and NO_HISTORY or NOT_LEARNING
+	if first_run and not first_run.whole then
+		self.reason = ("%s. It does not start on %s, since %s"):format(self.reason, first_run.text, why_no_restart)
+	end
+	return { fraction = 1 }
 end
 
 -- Returns the mode by which to choose GPUs.
@@ -139,10 +169,7 @@ local function hold(job, mode)
 	if not alive_until or os.time() >= tonumber(alive_until) or not can_steer(job) then
 		return
 	end
-	local bell = io.open(auto.dir .. "/bell", "w")
-	if bell then
-		bell:write("\n")
-		bell:close()
+	if auto.ring() then
 		local start = os.time() + tonumber(seconds)
 		mark(job, "hold", ("until=%d mode=%s"):format(start, mode))
 		job.begin_time = start
@@ -153,8 +180,7 @@ function Past:accepted(job)
 	local entry, row = self.entry, self.row
 	if self.sized then
 		local cpus = self.cpus and (" and %d CPU%s"):format(self.cpus, self.cpus == 1 and "" or "s") or ""
-		local reason = row.reason or read("version") and NO_HISTORY or NOT_LEARNING
-		local text = ("--gpu-share=auto chose --gres=%s:%d%s: %s"):format(entry.name, entry.count, cpus, reason)
+		local text = ("--gpu-share=auto chose --gres=%s:%d%s: %s"):format(entry.name, entry.count, cpus, self.reason)
 		slurm.log_user("cotenant: %s.", text)
 		mark(job, "size", text)
 	end

@@ -21,7 +21,10 @@ local auto = load_part("auto")
 local Request = load_part("request")
 local gpus = load_part("gpus", Request)
 local policy = load_part("policy", Request, gpus)
-local Share = load_part("share", Request, gpus, policy, load_part("host", Request), auto)
+local work = load_part("work")
+local host = load_part("host", Request, work)
+local Share = load_part("share", Request, gpus, policy, host, auto, work)
+local history = load_part("history", Request, gpus, policy, host, auto, work, Share)
 local guest = load_part("guest", Request, gpus, policy)
 
 -- The table --------------------------------------------------------------------------------------
@@ -77,12 +80,14 @@ local function size_own_share(request, partitions, site, is_settled)
 	return share
 end
 
+-- Returns the job's share, or what marks a job that keeps its GPU, or nil.
 local function size_gpus(request, partitions, site)
 	local place = site and policy.place(request.job, partitions, site)
-	local share
+	local share, kept
 	if site then
 		place.is_settled = true
-		share = Share.by_policy(request, place, site, policy.terms(place, site))
+		local terms = policy.terms(place, site)
+		share, kept = (terms.one_gpu and terms.one_gpu.auto and history.plan or Share.by_policy)(request, place, site, terms)
 	end
 	if share then
 		request.options.share = "by policy"
@@ -96,6 +101,7 @@ local function size_gpus(request, partitions, site)
 	elseif site then
 		gpus.keep_off_mig(request, place, site)
 	end
+	return kept
 end
 
 local function before_site(job, partitions, site)
@@ -166,7 +172,7 @@ local function check_change(change, record, partitions, site, by_owner)
 	for _, entry in ipairs(by_owner and request.shares or {}) do
 		policy.check(terms, gpus.in_reach(place, site, entry.name), entry)
 	end
-	if by_owner and terms.one_gpu and terms.max_shares[1] and request:one_gpu() and not request:asks_for_several_nodes() then
+	if by_owner and terms.one_gpu and not terms.one_gpu.auto and terms.max_shares[1] and request:one_gpu() and not request:asks_for_several_nodes() then
 		Request.refuse("one GPU means a share there, and a job in the queue cannot be given one. Submit it again.")
 	end
 	local licenses = site.milligpu and takes_licences(job) and policy.with_milligpu(job.licenses, request, place, site)

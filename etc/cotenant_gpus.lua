@@ -127,6 +127,16 @@ local function percent_of(kinds, entry)
 	return ("%.3g%%"):format(100 * entry.count / per_gpu)
 end
 
+-- Returns the count of the largest whole GPU among the kinds. If all have that count outside MIG mode, it also
+-- returns the memory of the smallest, by which a job's count can be worked out again later.
+local function whole_of(kinds, gres)
+	local per_gpu, free_mib = 0, math.huge
+	for _, kind in ipairs(kinds) do
+		per_gpu, free_mib = math.max(per_gpu, kind[gres]), math.min(free_mib, kind.free_mib)
+	end
+	return per_gpu, not any(kinds, function(kind) return kind.mig or kind[gres] ~= per_gpu end) and free_mib or nil
+end
+
 local function refuse_too_small(kinds, entry)
 	local least = math.huge
 	for _, kind in ipairs(kinds) do
@@ -195,4 +205,5 @@ end
 return {
 	any = any, in_reach = kinds_in_reach, of_type = of_type, offers_mode = offers_mode, for_mode = kinds_for_mode, count_on = count_on,
 	fit = fit, most_mib = most_mib, least_mib = least_mib, percent_of = percent_of, keep_off_mig = keep_off_mig,
+	where = select_where, whole_of = whole_of,
 }

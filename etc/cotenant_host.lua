@@ -1,6 +1,6 @@
 -- The part of cotenant's submit filter that gives a share its part of a whole GPU's cores and host memory.
 
-local Request = ...
+local Request, work = ...
 local given = Request.given
 
 local TOLERANCE = 1e-9
@@ -41,8 +41,8 @@ end
 
 -- Returns the CPUs and memory of a share on one kind. The job's own --threads-per-core says what a CPU is,
 -- while limits count every thread of its cores.
-local function part_on(kind, share, whole, most_cpus)
-	local job, part = share.request.job, share.entry.count / kind[share.entry.name]
+local function part_on(kind, share, count, whole, most_cpus)
+	local job, part = share.request.job, math.min(count / kind[share.entry.name], 1)
 	local used = math.min(kind.threads, given(job.threads_per_core, slurm.NO_VAL16) or kind.threads)
 	local usable = math.min(kind.cores, partition_cpus(share.place) / kind.threads)
 	local cores = math.floor((whole.cpus and whole.cpus / used or usable / kind.node_gpus) * part + TOLERANCE)
@@ -113,17 +113,18 @@ function host.count_once(request, per_gpu)
 	end
 end
 
--- Adds what the job has not asked for itself. The smallest kind's part is used, so that the job fits wherever its share does.
-function host.add(share, site, per_gpu)
+-- Returns the CPUs and memory that go with a count, and a whole GPU's defaults; or nil where GPUs are only observed.
+-- The smallest kind's part is used, so that the job fits wherever its share does.
+local function amounts_for(share, site, count)
 	local request, job = share.request, share.request.job
 	local whole = { cpus = site_default("cpus", share.place, site), mib = site_default("mib", share.place, site) }
 	local most_cpus, most_mib = allowed(share.place, site, request:nodes())
 	local cpus, mib, threads_each = NO_LIMIT, most_mib, 1
 	for _, kind in ipairs(share.kinds) do
 		if kind.mode == "observed" then
-			return
+			return nil
 		end
-		local own, own_mib, each = part_on(kind, share, whole, most_cpus)
+		local own, own_mib, each = part_on(kind, share, count, whole, most_cpus)
 		cpus, mib, threads_each = math.min(cpus, own), math.min(mib, own_mib), math.max(threads_each, each)
 	end
 	local per_cpu = given(job.min_mem_per_cpu)
@@ -131,6 +132,16 @@ function host.add(share, site, per_gpu)
 		cpus = 1 -- Slurm multiplies the job's CPUs until they bring that much
 	elseif per_cpu then -- each CPU that we add brings this much
 		cpus = math.min(cpus, math.floor((whole.cpus and most_mib or mib) / per_cpu / threads_each))
+	end
+	return cpus, mib, whole
+end
+
+-- Adds what the job has not asked for itself.
+function host.add(share, site, per_gpu)
+	local request, job = share.request, share.request.job
+	local cpus, mib, whole = amounts_for(share, site, share.entry.count)
+	if not cpus then
+		return
 	end
 	local asked, chosen = own_cpus(request)
 	share.has_own_cpus = chosen or per_gpu.cpus or asked > cpus
@@ -140,6 +151,55 @@ function host.add(share, site, per_gpu)
 	share.past.cpus = share.has_own_cpus and asked or cpus
 	if site.memory_is_consumable and not job.min_mem_per_node and not job.min_mem_per_cpu then
 		add_memory(share, site, whole, mib, share.past.cpus)
+		share.has_our_memory = job.min_mem_per_node ~= nil
+	end
+end
+
+-- Notes how far what host.add gave may grow with the share.
+function host.note_whole(share, site)
+	local job, facts = share.request.job, share.facts
+	local cpus, mib = amounts_for(share, site, facts.of)
+	if cpus and not work.has_choosy_steps(job) then
+		facts.cpus = not share.has_own_cpus and tasks_of(share.request) == 1 and cpus or nil
+		facts.mib = share.has_our_memory and math.floor(math.min(mib, (least_per_cpu("max_mem_per_cpu", share.place, site) or NO_LIMIT) * cpus)) or nil
+	end
+end
+
+-- Returns the host memory that Slurm would give the job with a whole GPU; or nil if it gives a share the same by itself.
+local function whole_memory(share, site, scaled_cpus)
+	local job, place = share.request.job, share.place
+	if not site.memory_is_consumable or job.min_mem_per_node or job.min_mem_per_cpu then
+		return nil
+	end
+	local per_cpu, mib = least_per_cpu("def_mem_per_cpu", place, site), site_default("mib", place, site)
+	if mib or per_cpu then
+		return mib or scaled_cpus and scaled_cpus * per_cpu
+	end
+	mib = least_per_cpu("def_mem_per_node", place, site) or select(2, allowed(place, site, 1))
+	for _, kind in ipairs(share.kinds) do
+		mib = math.min(mib, kind.memory_mib)
+	end
+	return math.floor(mib)
+end
+
+-- Under one_gpu: auto a job keeps the CPUs and memory that it was measured with. Only what came with the
+-- GPU shrinks with it, and never below what the job has used.
+function host.add_from_history(share, site, per_gpu)
+	local request, job, facts, row = share.request, share.request.job, share.facts, share.past.row
+	local tasks, on_node = tasks_of(request)
+	local shrinks = tasks == 1 and not work.has_choosy_steps(job)
+	local function part(whole, used)
+		return math.min(math.max(math.floor(whole * share.entry.count / facts.of), used or whole, 1), whole)
+	end
+	local cpus = not per_gpu.cpus and not select(2, own_cpus(request)) and site_default("cpus", share.place, site)
+	if cpus then
+		facts.cpus = shrinks and not job.min_mem_per_cpu and cpus or nil
+		set_cpus(request, facts.cpus and part(cpus, tonumber(row.cpus) or tonumber(row.used_cpus)) or math.ceil(cpus / on_node) * on_node)
+	end
+	local mib = whole_memory(share, site, facts.cpus)
+	if mib then
+		facts.mib = shrinks and mib or nil
+		job.min_mem_per_node = shrinks and part(mib, tonumber(row.host_mib)) or mib
 	end
 end
 

@@ -3,7 +3,7 @@
 
 local Request, gpus = ...
 
-local TERMS = { "one_gpu", "max_share", "mode", "limit", "guests", "guests_opt_out" }
+local TERMS = { "one_gpu", "first_run", "extend_time", "max_share", "mode", "limit", "guests", "guests_opt_out" }
 local NO_LIMIT = {}
 
 local policy = {}
@@ -72,6 +72,7 @@ function policy.terms(place, site)
 	for _, partition in ipairs(place.partitions) do
 		local own = terms_in(partition:lower(), place, site)
 		terms.one_gpu = terms.one_gpu or own.one_gpu and not own.one_gpu.whole and own.one_gpu or nil
+		terms.first_run, terms.extend_time = terms.first_run or own.first_run, terms.extend_time or own.extend_time
 		terms.mode, terms.limit = terms.mode or own.mode, terms.limit or own.limit ~= 1 and own.limit or nil
 		if own.max_share and own.max_share.fraction ~= 1 then
 			table.insert(terms.max_shares, own.max_share)
@@ -97,6 +98,32 @@ function policy.exceeded(terms, kinds, entry)
 			return most
 		end
 	end
+end
+
+-- Returns the largest count on each node that the job's QOS and association allow.
+function policy.most_by_limits(place, gres, nodes)
+	local most = math.huge
+	for _, limit in ipairs(place.limits) do
+		most = math.min(most, limit["node_" .. gres] or most, limit[gres] and math.floor(limit[gres] / nodes) or most)
+	end
+	return most
+end
+
+-- Returns the largest count that those and max_share allow, or nil if they allow all of a GPU.
+function policy.most(terms, place, kinds, gres, nodes)
+	local most = policy.most_by_limits(place, gres, nodes)
+	for _, amount in ipairs(terms.max_shares) do
+		local count = 0
+		for _, kind in ipairs(kinds) do
+			count = math.max(count, gpus.count_on(kind, gres, amount))
+		end
+		most = math.min(most, count)
+	end
+	return most < gpus.whole_of(kinds, gres) and most or nil
+end
+
+function policy.has_limits(place)
+	return gpus.any(place.limits, function(limit) return limit.shard or limit.mps or limit.cpus or limit.mib end)
 end
 
 function policy.check(terms, kinds, entry)

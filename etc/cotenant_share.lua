@@ -1,7 +1,7 @@
 -- The part of cotenant's submit filter that makes a share of a request. `plan` changes nothing, so a job
 -- for which it fails is still as it came. `apply` rewrites the job, and `accepted` speaks once the site has agreed.
 
-local Request, gpus, policy, host, auto = ...
+local Request, gpus, policy, host, auto, work = ...
 local refuse, given, blank = Request.refuse, Request.given, Request.blank
 
 local Share = {}
@@ -26,28 +26,63 @@ local function within(amount, kinds)
 end
 
 -- Sets the entry's type and count. A size that the user did not choose is brought within the GPUs and max_share.
-function Share:size(kinds, amount)
+function Share:size(kinds, amount, site)
 	local entry, past, terms = self.entry, self.past, self.terms
-	amount = self.imposed and within(amount, kinds) or past:amount(amount, gpus.most_mib(kinds))
+	if past.sized then
+		local why_not = work.why_no_restart(self.request.job, site) or auto.changes_are_refused() and "the site lets no job be changed" or nil
+		amount, self.facts.restart = past:amount(terms.first_run, why_not), not why_not
+	end
+	amount = (self.imposed or past.sized) and within(amount, kinds) or amount
 	local mode = past:mode(kinds, amount, gpus.count_on)
 	if past.asked_mode == "auto" and terms.mode and terms.mode ~= "auto" and gpus.offers_mode(kinds, terms.mode) then
 		mode, past.mig_reason = terms.mode, nil
 	end
 	kinds = gpus.for_mode(kinds, mode, entry)
 	self.kinds = gpus.fit(kinds, entry, amount)
+	local wanted = entry.count
 	for _ in ipairs((self.imposed or past.sized) and terms.max_shares or {}) do
 		local most = policy.exceeded(terms, self.kinds, entry)
 		self.kinds = most and gpus.fit(self.kinds, entry, within(most, self.kinds)) or self.kinds
 	end
-	self.amount = amount
+	local most = policy.most(terms, self.place, self.kinds, entry.name, self.request:nodes())
+	if past.sized and most and most > 0 then
+		self:keep_within(most)
+	end
+	if past.sized and entry.count < wanted then
+		past.reason = ("that is the most that its partition, QOS or account allows. It would have got %d: %s"):format(wanted, past.reason)
+	end
+	self.amount, self.facts.most = amount, most
 	policy.check(terms, self.kinds, entry)
+end
+
+-- Lowers the count, on a GPU in MIG mode to that of an instance.
+function Share:keep_within(most)
+	local entry = self.entry
+	for count = entry.count > most and most or 0, 1, -1 do
+		if not gpus.any(self.kinds, function(kind) return gpus.count_on(kind, entry.name, { count = count }) > most end) then
+			self.kinds = gpus.fit(self.kinds, entry, { count = count })
+			return
+		end
+	end
+end
+
+-- Returns who chose the size, in the words of share.Sizer.
+local function sizer(imposed, past, amount)
+	return imposed and "policy" or past.sized and "auto" or amount.mib and "memory" or amount.fraction and "percent" or nil
+end
+
+-- Makes a share of what one_gpu: auto has chosen.
+function Share.from_history(fields)
+	fields.imposed = true
+	return setmetatable(fields, Share)
 end
 
 -- Returns the share that a job asks for or, if it is imposed, gets in place of one GPU. It is nil if there is nothing to change.
 function Share.plan(request, place, site, terms, imposed)
 	local asked, one = request.options.share, request:one_gpu()
 	local entry = request.shares[1] or new_entry(one, place, site)
-	local past = auto.recall(request.job, request.options, entry)
+	local id = work.id(request.job)
+	local past = auto.recall(request.job, request.options, entry, id)
 	local amount = imposed and terms.one_gpu or asked and not past.sized and Request.read_amount(asked) or { count = entry.count or 1 }
 	local kinds = kinds_for(entry, place, site)
 	local obstacle, cure = policy.obstacle(place)
@@ -59,12 +94,13 @@ function Share.plan(request, place, site, terms, imposed)
 		return policy.check(terms, kinds, entry) -- Slurm refuses the first, unless the table is out of date
 	end
 	local self = setmetatable({ request = request, place = place, terms = terms, entry = entry, past = past, one = one, imposed = imposed }, Share)
-	self:size(kinds, amount)
+	self.facts = { id = id, by = sizer(imposed, past, amount) }
+	self:size(kinds, amount, site)
 	return self
 end
 
 -- Returns why a policy cannot put a share in place of this job's GPU, and the cure; or nil.
-local function obstacle_to_policy(request, place, site)
+function Share.obstacle_to_policy(request, place, site)
 	local job = request.job
 	local obstacle, cure = request:obstacle()
 	if obstacle then
@@ -91,7 +127,7 @@ function Share.by_policy(request, place, site, terms)
 		return nil
 	end
 	local ok, result = pcall(function()
-		local obstacle, cure = obstacle_to_policy(request, place, site)
+		local obstacle, cure = Share.obstacle_to_policy(request, place, site)
 		if obstacle then
 			refuse("this job cannot have a share, since %s. %s", obstacle, cure)
 		end
@@ -112,7 +148,13 @@ function Share:apply(site)
 	local per_gpu = request:drop_gpu(self.one or {})
 	request:write(self.entry, site)
 	host.count_once(request, per_gpu)
-	host.add(self, site, per_gpu)
+	local add_host = self.add_host or host.add
+	add_host(self, site, per_gpu)
+	if self.past.sized and self.facts.restart then
+		local per_gpu_count, gpu_mib = gpus.whole_of(self.kinds, self.entry.name)
+		self.facts.of, self.facts.gpu_mib, self.facts.limited = per_gpu_count, not blank(job.array_inx) and gpu_mib, policy.has_limits(self.place)
+		host.note_whole(self, site)
+	end
 	if request.options.grow and not blank(job.script) then
 		job.requeue = 1 -- whatever the site's JobRequeue
 	end
@@ -132,7 +174,11 @@ function Share:explain()
 	local held = ("%s of a GPU (--gres=%s:%d, with %.1f GiB of GPU memory)"):format(
 		percent, entry.name, entry.count, gpus.least_mib(self.kinds, entry) / 1024)
 	local sentences = {}
-	if self.imposed then
+	if self.facts.by == "history" then
+		sentences[1] = self.reason and ("this job gets %s in place of a whole one: %s."):format(held, self.reason)
+			or ("this array's tasks start with %s. Once two have completed, those that wait get what those needed."):format(held)
+		sentences[2] = "If a share proves too small, the script starts again on all of a GPU. To keep yours, add --no-requeue."
+	elseif self.imposed then
 		sentences[1] = ("one GPU means a share here: this job gets %s."):format(held)
 		local most = policy.exceeded(terms, self.kinds, { name = entry.name, count = entry.count + 1 })
 		sentences[2] = most and "That is the most." or terms.max_shares[1] and ("The most is --gpu-share=%s."):format(terms.max_shares[1].text)
@@ -168,6 +214,13 @@ function Share:accepted(job)
 	end
 	if (terms.mode or terms.limit) and not place.partitions[2] then -- for a node whose own settings lack the policy
 		auto.mark(job, "policy", ("mode=%s limit=%g in=%s/%s/%s"):format(terms.mode or "-", terms.limit or 0, place.partitions[1], place.qos, place.account))
+	end
+	if self.facts.by == "history" then
+		auto.mark(job, "size", "one_gpu: auto chose its share: " .. (self.reason or "what the array's earlier tasks needed, or all of a GPU until two had completed"))
+	end
+	auto.mark(job, "work", work.describe(self.facts))
+	if self.facts.restart then
+		auto.ring()
 	end
 	self.past:accepted(job)
 end

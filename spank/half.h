@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 /*
- * The cgo half's entry. request is the JSON of a step_start call, and answered says whether the agent
+ * The cgo half's entry. request is the JSON of a step_start or step_end call, and answered says whether the agent
  * replied when the C half made that call. It returns records.
  */
 #define AWAIT_GRANT "cotenant_await_grant"

@@ -270,7 +270,7 @@ static int step_end_timeout(void)
 {
 	if (in_mode("whole") || in_mode("observed")) /* only the closing lines are at stake */
 		return BRIEF_TIMEOUT_MS;
-	return step.failed && step.batch && option_given("grow") ? GROWTH_TIMEOUT_MS : TIMEOUT_MS;
+	return step.batch && ((step.failed && option_given("grow")) || job_has_file("restartable")) ? GROWTH_TIMEOUT_MS : TIMEOUT_MS;
 }
 
 /* Slurm is about to kill whatever the step left running, and the job's output is still open. */
@@ -288,8 +288,11 @@ void step_task_exited(spank_t spank)
 
 	if (!sent_away && record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL) && !step.gathers) {
 		char *answer = call_agent(step.run_dir, new_call("step_end", step.daemon), step_end_timeout());
+		const char *lines = answer;
 
-		for (const char *line = record_find(answer, RECORD_MESSAGE); line; line = record_next(line, RECORD_MESSAGE))
+		if (!answer && step.failed && step.batch && getpid() == step.daemon && job_has_file("restartable"))
+			lines = wait_for_grant(new_call("step_end", step.daemon), false);
+		for (const char *line = record_find(lines, RECORD_MESSAGE); line; line = record_next(line, RECORD_MESSAGE))
 			say(line);
 		free(answer);
 	}

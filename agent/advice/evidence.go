@@ -17,6 +17,7 @@ type evidence struct {
 	held    share.Allocation
 	gpus    int // on one node
 	request share.Request
+	sizing  share.Sizing
 	seconds float64
 
 	busy, used, memory, cores, peakCores *float64
@@ -25,6 +26,9 @@ type evidence struct {
 	waited         float64 // fraction of the run
 	refused        float64 // bytes that a refused allocation would have needed
 	outOfMemory    bool
+	survived       bool    // it was refused memory, and carried on
+	finished       bool    // its length is that of all its work
+	exposed        float64 // see exposure
 	neighbourFault bool
 	starvedNeed    *share.CPUNeed
 }
@@ -76,7 +80,7 @@ func gather(runs []share.Run) evidence {
 		if other.starvedNeed != nil && (e.starvedNeed == nil || other.starvedNeed.CPUs() > e.starvedNeed.CPUs()) {
 			e.starvedNeed = other.starvedNeed
 		}
-		e.outOfMemory = e.outOfMemory || other.outOfMemory
+		e.outOfMemory, e.exposed = e.outOfMemory || other.outOfMemory, max(e.exposed, other.exposed)
 		e.neighbourFault = e.neighbourFault || other.neighbourFault
 	}
 	return e
@@ -87,6 +91,8 @@ func observe(run share.Run) evidence {
 	e := evidence{
 		held: run.Allocations[0], gpus: len(run.Allocations), request: run.Request, seconds: length(run),
 		outOfMemory: run.RanOutOfMemory(), memory: TrustedPeak(run),
+		survived: run.WasRefusedMemory() && !run.RanOutOfMemory(), sizing: run.Sizing,
+		finished:       run.Outcome != share.Failed && !run.RanOutOfMemory() && (run.End != nil || run.Outcome == share.Completed),
 		neighbourFault: run.HasNote(share.NoteNeighbourFault),
 		starvedNeed:    needIfStarved(usage),
 	}
@@ -107,8 +113,9 @@ func observe(run share.Run) evidence {
 	}
 	if kernels := usage.Kernels; kernels != nil {
 		e.refused = max(e.refused, float64(kernels.LargestRefused))
-		e.waited = kernels.KnownWait() / max(e.seconds, 1)
+		e.waited = min(kernels.KnownWait()/max(e.seconds, 1), 1)
 	}
+	e.exposed = exposure(usage, e.seconds)
 	return e
 }
 

@@ -21,14 +21,31 @@ func Lines(run share.Run) []string {
 	return []string{heldLine(run), usedLine(run), next}
 }
 
+// SizingLines say what was done to a run because of its share, whether or not the site prints Lines.
+func SizingLines(run share.Run) (lines []string) {
+	sizing := run.Sizing
+	if sizing.Restarts > 0 && (sizing.By == share.ByHistory || sizing.By == share.ByAuto) {
+		lines = append(lines, fmt.Sprintf("this was start %d of the job's script, since its share had proved too small.", sizing.Restarts+1))
+	}
+	if sizing.AddedSeconds > 0 {
+		lines = append(lines, "the job's time limit was "+DescribeExtension(sizing)+".")
+	}
+	return lines
+}
+
+// DescribeExtension continues "its time limit was".
+func DescribeExtension(sizing share.Sizing) string {
+	return fmt.Sprintf("raised from %s to %s, for the time that it lost to its share", clock(sizing.AskedSeconds), clock(sizing.AskedSeconds+sizing.AddedSeconds))
+}
+
 func heldLine(run share.Run) string {
 	held := run.Allocations[0]
 	if held.Mode == share.Whole {
 		return fmt.Sprintf("job %s held %d x %s on %s", run.DisplayID, len(run.Allocations), held.GPUName, run.Node)
 	}
 	how := string(held.Mode)
-	if held.Cap == share.Fixed || held.Cap == share.Elastic {
-		how += fmt.Sprintf(", %s cap", held.Cap)
+	if held.Cap == share.Elastic {
+		how += ", with more while its neighbours idle"
 	}
 	return fmt.Sprintf("job %s held %s of one %s on %s (%s)", run.DisplayID, share.FormatPercent(held.Share), held.GPUName, run.Node, how)
 }
@@ -46,7 +63,7 @@ func usedLine(run share.Run) string {
 		}
 	}
 	if e.outOfMemory {
-		memory += " (it wanted more)"
+		memory += " (it ran out)"
 	}
 	if e.cores != nil {
 		cpus = fmt.Sprintf("%.1f of %d CPUs", *e.cores, e.held.CPUs)

@@ -45,6 +45,13 @@ func (e evidence) isAtOwnLimit() bool {
 	return e.request.Limit > 0 && *e.used >= saturated*e.request.Limit
 }
 
+func (e evidence) isAtSiteLimit() bool {
+	limit := e.held.ComputeLimit
+	return e.held.Mode == share.Timeslice && limit > 0 && limit < 1 && *e.used >= saturated*limit
+}
+
+func (e evidence) hasWaited() bool { return e.waited >= 1-saturated }
+
 func (e evidence) isAtFixedCap() bool { return e.held.Cap == share.Fixed && *e.busy >= saturated }
 
 // demand is the part of the GPU that the job would use alone, with the cores that it needs.
@@ -60,7 +67,9 @@ func (e evidence) computeNeed() *float64 {
 		return new(e.held.Share)
 	case e.isAtFixedCap(): // A cap hides how much more it would use.
 		return new(min(2*e.held.Share, 1))
-	case e.demand() <= e.held.Share: // The margin alone is no reason for more.
+	case e.isAtSiteLimit():
+		return new(max(e.held.Share, e.held.ComputeLimit))
+	case e.demand() <= e.held.Share && !e.hasWaited(): // The margin alone is no reason for more.
 		return new(min(e.demand()*demandMargin, e.held.Share))
 	default:
 		return new(min(e.demand()*demandMargin, 1))

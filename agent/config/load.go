@@ -127,6 +127,8 @@ func decodeScalar(from, to reflect.Type, value any) (any, error) {
 		return share.ParseMode(text)
 	case reflect.TypeFor[policy.Amount]():
 		return policy.ParseAmount(text)
+	case reflect.TypeFor[policy.Factor]():
+		return policy.ParseFactor(text)
 	case reflect.TypeFor[policy.Percent]():
 		return share.ParsePercent(text)
 	case reflect.TypeFor[policy.Patience]():

@@ -14,10 +14,7 @@ import (
 // maxPolicies keeps a submission quick: the filter looks at each of them.
 const maxPolicies = 1000
 
-// reservedPolicyKeys are names that a policy may not use yet. They are refused, since a site would rely on them.
-var reservedPolicyKeys = []string{"first_run", "extend_time"}
-
-const policyKeys = "one_gpu, max_share, idle_warn, idle_cancel, guests, guests_opt_out, mode or limit"
+const policyKeys = "one_gpu, first_run, max_share, extend_time, idle_warn, idle_cancel, guests, guests_opt_out, mode or limit"
 
 var (
 	policyKey = regexp.MustCompile(`^policies\[\d+\]\.(.*)$`)
@@ -29,8 +26,8 @@ func unknownPolicyKey(key string) error {
 	switch match := policyKey.FindStringSubmatch(key); {
 	case match == nil:
 		return nil
-	case slices.Contains(reservedPolicyKeys, strings.ToLower(match[1])):
-		return fmt.Errorf("%s is not supported yet: take it out. A policy sets %s", key, policyKeys)
+	case strings.EqualFold(match[1], "dry_run"):
+		return fmt.Errorf("unknown key %.60q: for a dry run, write one_gpu: dry_run in place of one_gpu: auto", key)
 	default:
 		return fmt.Errorf("unknown key %.60q: a policy matches by partition, qos or account, and sets %s", key, policyKeys)
 	}
@@ -113,12 +110,19 @@ func validatePolicies(policies policy.List) []error {
 		if p.IdleCancel > 0 && (p.IdleWarn >= p.IdleCancel || p.IdleWarn == policy.Never) {
 			fault(".idle_warn must come before idle_cancel, since no job is cancelled unwarned: give it a shorter time, or take it out")
 		}
-		if p.MaxShare.Whole {
-			fault(".max_share: whole is not a share: write 100%%")
+		if p.MaxShare.Whole || p.MaxShare.Auto {
+			fault(".max_share: %v is not a share: write 100%% for no limit", p.MaxShare)
 		}
-		if one, most := p.OneGPU, p.MaxShare; most.Fraction > 0 && one.Fraction > most.Fraction || most.Bytes > 0 && one.Bytes > most.Bytes {
-			fault(".one_gpu: %v is above max_share, %v: lower the one or raise the other", one, most)
+		if p.FirstRun.Auto {
+			fault(".first_run: %v is not a share: write one, as in 25%%, or whole", p.FirstRun)
 		}
+		checkWithin := func(key string, one, most policy.Amount) {
+			if most.Fraction > 0 && one.Fraction > most.Fraction || most.Bytes > 0 && one.Bytes > most.Bytes {
+				fault(".%s: %v is above max_share, %v: lower the one or raise the other", key, one, most)
+			}
+		}
+		checkWithin("one_gpu", p.OneGPU, p.MaxShare)
+		checkWithin("first_run", p.FirstRun, p.MaxShare)
 	}
 	return problems
 }

@@ -46,7 +46,7 @@ inside() {
 	sbatch --quiet --wait --output=/dev/null --wrap=true
 	for round in $(seq "$3"); do
 		submit "$1" "$2"
-		((round == $3)) || until (($(grep -shc '^name/[0-9]*/[HL]\s.*use=' "$COTENANT_SANDBOX/pack/users/$UID") + 0 == 2)); do sleep 1; done
+		((round == $3)) || until (($(grep -shc '^pattern/[0-9]*/[HL]\s.*use=' "$COTENANT_SANDBOX/pack/users/$UID") + 0 == 2)); do sleep 1; done
 		sleep 1
 	done
 }

@@ -39,7 +39,7 @@ type board struct {
 }
 
 func identity(job slurm.Queued) profile.Identity {
-	return profile.IdentityOf(share.Job{UID: job.UID, Name: job.Name, Command: job.Command, DisplayID: job.DisplayID})
+	return profile.IdentityOf(share.Job{UID: job.UID, Name: job.Name, Command: job.Command, Work: job.Marks.Work.ID, DisplayID: job.DisplayID})
 }
 
 func newBoard(p policy, catalog *Catalog, s snapshot) *board {

@@ -1,5 +1,5 @@
 // Package cosched is the co-scheduler. It learns from ended runs, prepares the files from which the
-// submit filter sizes jobs, and steers the jobs that the filter holds for it. Its advice fails open:
+// submit filter sizes jobs, resizes the pending tasks of arrays, and steers the jobs that the filter holds for it. Its advice fails open:
 // a hold is a start time that passes by itself, and a job carries all that is needed to undo its
 // steering. It never changes a priority, and never excludes the node that it has chosen.
 package cosched
@@ -61,6 +61,7 @@ type Scheduler struct {
 	anyNode          string
 	avoided          map[string]time.Time // until when each node gets no steered job
 	refused          time.Time            // when Slurm last refused to change a job
+	probed           time.Time            // when it last showed whether it would
 	nudged           time.Time            // when it was last made to schedule
 	whyNot           string               // why no job is held, as last logged
 }
@@ -150,6 +151,7 @@ func (s *Scheduler) learnLoop(ctx context.Context) {
 	for pause := time.Duration(0); sleep(ctx, pause); {
 		maps.Copy(stale, learner.catchUp(ctx))
 		o := s.conditions.Load()
+		learner.resizeSweeps(ctx, o.Pressure, written != nil && o.Pressure != written.Pressure)
 		if learner.refine() || written == nil || !o.equal(*written) || time.Since(rewritten) > time.Hour {
 			for _, uid := range s.catalog.Users() {
 				stale[uid] = true
@@ -240,6 +242,7 @@ func (s *Scheduler) pass(ctx context.Context) (due time.Time, rest time.Duration
 	rest = time.Since(began)
 	var left outcome
 	if err == nil {
+		s.probeChanges(ctx, now.jobs)
 		left, err = s.steer(ctx, now)
 	}
 	if err != nil {

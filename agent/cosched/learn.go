@@ -37,18 +37,24 @@ type learner struct {
 	agents                map[string]agentSeen // by run_dir
 	ledger                refine.Ledger
 	nextRefine            time.Time
-	failures              int // of sacct, in a row
+	failures              int               // of sacct, in a row
+	sweeps                map[string]*sweep // by the array's id
+	sweepCalls            budget
 }
 
 type agentSeen struct{ changed, asked time.Time }
 
 func (s *Scheduler) newLearner() *learner {
-	return &learner{Scheduler: s, sacctSince: time.Now().Add(-s.Config.Pack.History), agents: map[string]agentSeen{}}
+	return &learner{
+		Scheduler: s, sacctSince: time.Now().Add(-s.Config.Pack.History), agents: map[string]agentSeen{},
+		sweeps: map[string]*sweep{}, sweepCalls: budget{perSecond: float64(s.Config.Pack.MaxCalls)},
+	}
 }
 
 func (l *learner) add(run share.Run) {
 	l.catalog.Add(run)
 	l.whole.addRun(run)
+	l.noteSweep(run)
 	if l.Config.Pack.Refine {
 		l.ledger.Add(run)
 	}
@@ -145,6 +151,9 @@ func (l *learner) fromSacct(ctx context.Context, add func(share.Run)) error {
 			run.UID = uids[record.User]
 			if run.UID >= 0 && run.JobID == record.JobID {
 				run.Name, run.DisplayID = record.Name, record.DisplayID
+				if run.Outcome == "" && len(runs) == 1 && record.State == "COMPLETED" { // Its node did not see its script end.
+					run.Outcome = share.Completed
+				}
 				add(run)
 			}
 		}

@@ -61,7 +61,7 @@ func (d *demand) sample(nodes []slurm.Node, jobs []slurm.Queued, catalog *Catalo
 		if job.Shards > 0 {
 			known := catalog.Lookup(identity(job))
 			census.Sharing, census.Busy = census.Sharing+1, census.Busy+known.Load(model).Busy
-			if job.Marks.Size != "" { // its share may have been cut already
+			if job.Marks.Size != "" && known.Level.IsSameJob() { // its share may have been cut already
 				size = known.Size(model, 0).Share
 			}
 		}

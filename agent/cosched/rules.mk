@@ -9,3 +9,7 @@ bench-cosched: all
 .PHONY: test-picks
 test-picks: all
 	COTENANT_PICKS=80 $(GO) test -count=1 -v -timeout 30m -run TestSlurmsChoiceOfGPU ./sandbox/e2e
+
+.PHONY: bench-sweep
+bench-sweep: all
+	agent/cosched/sweep.sh

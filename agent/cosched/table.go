@@ -3,6 +3,7 @@ package cosched
 import (
 	"fmt"
 	"maps"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -22,6 +23,7 @@ const (
 	versionFile   = "version"
 	heartbeatFile = "heartbeat"
 	submittedFile = "bell"
+	refusedFile   = "refused"
 )
 
 // policy is what the site allows, and the model by which to choose within that.
@@ -55,7 +57,15 @@ func (p policy) row(known Known, o conditions) []string {
 	if known.CPUs > 0 {
 		size.Reason += fmt.Sprintf("; CPUs needed to keep the GPU fed: %d", known.CPUs)
 	}
-	row := []string{fmt.Sprintf("share=%.4f", size.Share), "reason=" + size.Reason}
+	var row []string
+	if known.Level.IsSameJob() { // Rounding up would cost a job at the edge of a count one shard more.
+		row = append(row, fmt.Sprintf("share=%.4f", math.Floor(size.Share*1e4+0.01)/1e4), "reason="+size.Reason)
+	}
+	if doubt := known.Doubt(); doubt == "" {
+		row = append(row, "firm=1")
+	} else if known.Level == profile.ByWork {
+		row = append(row, "doubt="+doubt)
+	}
 	amount := func(name string, value uint64) {
 		if value > 0 {
 			row = append(row, fmt.Sprint(name, "=", value))

@@ -33,6 +33,11 @@ const asksAuto = `spank_job_env = { [0] = "_SLURM_SPANK_OPTION_cotenant_gpu_shar
 // submit gives a job to the filter on a node of 16 cores and 64,000 MiB, with one plain GPU and one in MIG mode.
 func submit(t *testing.T, catalog *Catalog, o conditions, heartbeat, fields string) string {
 	t.Helper()
+	return submitUnder(t, filter.Rules{}, catalog, o, heartbeat, fields)
+}
+
+func submitUnder(t *testing.T, rules filter.Rules, catalog *Catalog, o conditions, heartbeat, fields string) string {
+	t.Helper()
 	if _, err := exec.LookPath("lua"); err != nil {
 		t.Skip("lua is not installed")
 	}
@@ -40,7 +45,8 @@ func submit(t *testing.T, catalog *Catalog, o conditions, heartbeat, fields stri
 	mig := plain
 	mig.Type, mig.MIGSizes = "m", []share.MIGSize{{Shards: 1, Bytes: 9 * share.GiB}, {Shards: 4, Bytes: 39 * share.GiB}, {Shards: 8, Bytes: 79 * share.GiB}}
 	node := slurm.Node{Partitions: []string{"gpu"}, CPUs: 16, Threads: 1, MemoryMiB: 64000, Offer: &share.Offer{GPUs: []share.GPUOffer{plain, mig}}}
-	gpus := filter.Build([]slurm.Node{node}, map[string]string{"SelectTypeParameters": "CR_Core_Memory"}, slurm.Version{24, 11})
+	settings := map[string]string{"SelectTypeParameters": "CR_Core_Memory", "AccountingStorageEnforce": "associations,limits"}
+	gpus := rules.Build([]slurm.Node{node}, settings, slurm.Version{24, 11})
 	dir := t.TempDir()
 	for name, text := range map[string]string{
 		"gpus.lua": gpus.Text, "users/7": defaultPolicy().table(catalog.Of(7), o), versionFile: "1\n", heartbeatFile: heartbeat,
@@ -138,7 +144,7 @@ func TestWhoIsHeld(t *testing.T) {
 		t.Errorf("not held:\n%s", got)
 	}
 	for _, heartbeat := range []string{"", "nonsense", beat(-time.Second)} {
-		if got := submit(t, &Catalog{}, conditions{}, heartbeat, shards); !strings.Contains(got, "prompt\nnil") {
+		if got := submit(t, &Catalog{}, conditions{}, heartbeat, shards); !strings.Contains(got, "prompt\n") || strings.Contains(got, "hold") {
 			t.Errorf("heartbeat %q:\n%s", heartbeat, got)
 		}
 	}
@@ -146,7 +152,7 @@ func TestWhoIsHeld(t *testing.T) {
 		"immediate = 1", "script = false", "priority = 0", "begin_time = 99", `req_nodes = "n1"`, "min_nodes = 2", `features = "a"`,
 		`dependency = "afterok:1"`, "het_job_offset = 0", `tres_per_node = "gres/gpu:a:1"`, "tres_per_node = false",
 	} {
-		if got := submit(t, &Catalog{}, conditions{}, beat(time.Hour), shards+fields); !strings.HasSuffix(got, "\nnil\n") && !strings.HasSuffix(got, "prompt\n[cotenant-options: ]\n") {
+		if got := submit(t, &Catalog{}, conditions{}, beat(time.Hour), shards+fields); strings.Contains(got, "hold") || strings.Contains(got, "delayed") != strings.HasPrefix(fields, "begin_time") {
 			t.Errorf("%s:\n%s", fields, got)
 		}
 	}

@@ -64,6 +64,7 @@ func checks() []check {
 		{"site-rule", checkSiteRule, []need{hasConf, sharesGPUs, isController}},
 		{"policies", checkPolicies, conf},
 		{"guests", checkGuests, conf},
+		{"sizing", checkSizing, conf},
 		{"accounting", checkAccounting, conf},
 		{"privacy", checkPrivacy, conf},
 		{"billing", checkBilling, shares},

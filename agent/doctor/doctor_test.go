@@ -149,6 +149,17 @@ func withGuests(spoil func(*patient)) func(*patient) {
 	}
 }
 
+// sizingWith turns one_gpu: auto on, and gives the co-scheduler's folder these files.
+func sizingWith(files ...string) func(*patient) {
+	return func(p *patient) {
+		withPolicy("partition: shared, one_gpu: auto")(p)
+		p.Config.Pack.Dir = p.path("pack")
+		for _, name := range files {
+			p.write("pack/"+name, "")
+		}
+	}
+}
+
 var faults = []struct {
 	check  string
 	status Status
@@ -221,6 +232,10 @@ var faults = []struct {
 		p.edit("plugstack.conf", "\n", " policies=on\n")
 		p.edit("job_submit.lua", "slurm", "-- slurm")
 	}},
+	{"sizing", Fail, "cotenant-coschedule", sizingWith()},
+	{"sizing", Fail, "slurm_job_modify", sizingWith("version", "refused")},
+	{"sizing", Warn, "no slurmdbd", sizingWith("version")},
+	{"sizing", Warn, "--requeue", func(p *patient) { sizingWith("version")(p); p.Settings["JobRequeue"] = "0" }},
 	{"shards", Fail, "MULTIPLE_SHARING", editing("slurm.conf", "\n", "\nSelectTypeParameters=CR_Core,multiple_sharing_gres_pj\n")},
 	{"guests", Fail, "no GPU of g1 has a slot", withPolicy("partition: shared, guests: true")},
 	{"guests", Fail, "Upgrade Slurm", withGuests(func(p *patient) {

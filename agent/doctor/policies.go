@@ -42,7 +42,7 @@ func (f *Facts) unsharedPolicyPartitions() []string {
 	var names []string
 	for _, partition := range f.Conf.Partitions {
 		for _, p := range f.Config.Policies {
-			if p.OneGPU.IsShare() && slurm.HasFold(p.Partition, partition.Name) && len(f.sharedGRES(partition.Nodes...)) == 0 {
+			if (p.OneGPU.IsShare() || p.OneGPU.Auto) && slurm.HasFold(p.Partition, partition.Name) && len(f.sharedGRES(partition.Nodes...)) == 0 {
 				names = append(names, partition.Name)
 			}
 		}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 
 	"cotenant/agent/internal/policy"
@@ -51,6 +52,8 @@ func (r Rules) Strays() []string {
 
 func (r Rules) write(text *strings.Builder, settings map[string]string) {
 	fmt.Fprintf(text, "\tper_gpu = %s,\n", perGPURow(slurm.ParsePerGPU(settings["JobDefaults"])))
+	perNode, _ := strconv.Atoi(settings["DefMemPerNode"]) // 0 for UNLIMITED
+	fmt.Fprintf(text, "\tjob_requeue = %t, def_mem_per_node = %d,\n", !slices.Contains([]string{"0", "no"}, strings.ToLower(settings["JobRequeue"])), perNode)
 	writeRows(text, "partition_per_gpu", r.Partitions, perGPURow)
 
 	enforced := strings.Contains(settings["AccountingStorageEnforce"], "limits")
@@ -59,6 +62,7 @@ func (r Rules) write(text *strings.Builder, settings map[string]string) {
 			l = slurm.HostLimit{OnlyQOS: l.OnlyQOS}
 		}
 		return row(field("cpus", l.CPUs), field("mib", l.MiB), field("node_cpus", l.NodeCPUs), field("node_mib", l.NodeMiB),
+			count("shard", l.Shards), count("mps", l.MPS), count("node_shard", l.NodeShards), count("node_mps", l.NodeMPS),
 			field("needs_gpu", l.NeedsGPU), field("only_qos", l.OnlyQOS))
 	}
 	fmt.Fprintf(text, "\tmilligpu = %t,\n", r.Limits.CountsMilliGPU && strings.Contains(settings["AccountingStorageTRES"], slurm.MilliGPUTRES))
@@ -74,7 +78,8 @@ func (r Rules) write(text *strings.Builder, settings map[string]string) {
 	text.WriteString("\tpolicies = {\n")
 	for _, p := range r.Policies {
 		fmt.Fprintf(text, "\t\t%s,\n", row(nameSet("partition", p.Partition), nameSet("qos", p.QOS), nameSet("account", p.Account),
-			amount("one_gpu", p.OneGPU), amount("max_share", p.MaxShare), field("mode", string(p.Mode)), field("limit", float64(p.Limit)),
+			amount("one_gpu", p.OneGPU), amount("first_run", p.FirstRun), field("extend_time", float64(p.ExtendTime)),
+			amount("max_share", p.MaxShare), field("mode", string(p.Mode)), field("limit", float64(p.Limit)),
 			choice("guests", p.Guests), choice("guests_opt_out", p.OptOut)))
 	}
 	text.WriteString("\t},\n")
@@ -108,6 +113,13 @@ func field[T comparable](name string, value T) string {
 	return fmt.Sprintf("%s = %v", name, value)
 }
 
+func count(name string, limit slurm.Count) string {
+	if !limit.IsSet {
+		return ""
+	}
+	return fmt.Sprintf("%s = %d", name, limit.Most)
+}
+
 func nameSet(key string, names []string) string {
 	if len(names) == 0 {
 		return ""
@@ -123,5 +135,6 @@ func amount(key string, a policy.Amount) string {
 	if a == (policy.Amount{}) {
 		return ""
 	}
-	return key + " = " + row(field("text", a.String()), field("whole", a.Whole), field("fraction", a.Fraction), field("mib", a.Bytes/share.MiB))
+	return key + " = " + row(field("text", a.String()), field("whole", a.Whole), field("auto", a.Auto), field("dry_run", a.DryRun),
+		field("fraction", a.Fraction), field("mib", a.Bytes/share.MiB))
 }

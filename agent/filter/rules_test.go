@@ -36,6 +36,7 @@ const askScript = `
 		for _, field in ipairs({"tres_per_node", "tres_per_job", "tres_per_task", "cpus_per_tres", "mem_per_tres", "cpus_per_task", "min_mem_per_node",
 			"max_nodes", "requeue", "admin_comment"}) do
 			local value = (job.change or job)[field]
+			value = field == "admin_comment" and value and not job.marks and value:gsub(" ?%%[cotenant%%-work.-%%]", "") or value
 			words[#words + 1] = value ~= "" and value or nil
 		end
 		print((status == 0 and table.concat(words, " ") or "refused") .. " | " .. (said or ""))

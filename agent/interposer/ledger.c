@@ -1,5 +1,6 @@
 // The job's memory total, and its limit.
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "interposer.h"
@@ -67,18 +68,29 @@ static const char *size_text(char text[32], uint64_t bytes)
 	return text;
 }
 
+// A process that ends well has got over any refusal.
+static void note_exit(int status, void *unused)
+{
+	(void)unused;
+	if (status == 0)
+		page->refused_at_launch = 0;
+}
+
 // ledger_refuse always returns false. Frameworks free their caches and try again, so a process says it only once.
 bool ledger_refuse(uint64_t needed)
 {
 	page->refusals++;
+	page->refused_at_launch = page->launches + 1;
 	raise_to(&page->largest_refused, needed);
 	char limit[32], total[32];
 	size_text(limit, page->memory_limit);
 	bool reads_alike = strcmp(limit, size_text(total, needed)) == 0;
-	if (!atomic_flag_test_and_set(&refusal_said))
+	if (!atomic_flag_test_and_set(&refusal_said)) {
+		on_exit(note_exit, NULL);
 		say("out of GPU memory: this job's limit is %s (%lu MiB) and it would need %s.%s%.*s", limit,
 		    page->memory_limit >> 20, reads_alike ? "a little more" : total,
 		    page->hint[0] ? " " : "", HINT_BYTES, page->hint);
+	}
 	return false;
 }
 
@@ -100,8 +112,11 @@ void ledger_end_change(void)
 static bool claim_for_change(uint64_t bytes, uint64_t *needed)
 {
 	ledger_begin_change();
-	if (claim(bytes, false, needed))
+	if (claim(bytes, false, needed)) {
+		if (page->refused_at_launch)
+			page->refused_at_launch = 0;
 		return true;
+	}
 	ledger_end_change();
 	return false;
 }

@@ -139,6 +139,7 @@ struct page {
 	word reclaim_ns; // time spent waiting for the other side's memory
 	word reclaim_counted_at;
 	word idle_cards[SLOTS]; // for each process, a bit for each card on which it has no work and will announce any
+	word refused_at_launch; // one more than launches at the last refusal; 0 once an allocation or a clean exit has followed
 };
 
 #endif

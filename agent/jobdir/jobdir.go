@@ -109,6 +109,17 @@ func (d Dir) ReadOptions() (options share.Options) {
 	return options
 }
 
+// MarkRestartable says that the job may be started again when its script ends. spank/step.c then waits for the agent.
+func (d Dir) MarkRestartable() error { return os.WriteFile(d.restartable(), nil, 0o600) }
+
+// IsRestartable tells whether MarkRestartable was called.
+func (d Dir) IsRestartable() bool {
+	_, err := os.Stat(d.restartable())
+	return err == nil
+}
+
+func (d Dir) restartable() string { return filepath.Join(string(d), "restartable") }
+
 // WriteRun says which run the folder belongs to, and on what terms it runs.
 func (d Dir) WriteRun(run share.Run) error { return writeJSON(d.run(), run) }
 

@@ -130,6 +130,7 @@ type layout struct {
 	reclaimNs        atomic.Uint64
 	reclaimCountedAt atomic.Uint64
 	idleCards        [Slots]atomic.Uint64
+	refusedAtLaunch  atomic.Uint64
 }
 
 // slotsInUse bounds a search of the slots. Processes of the first release do not count themselves.

@@ -107,6 +107,11 @@ func (n *Node) admit(ctx context.Context, id uint32, options share.Options) (*ro
 	if err := errors.Join(j.Dir.Create(), j.Dir.WriteOptions(options)); err != nil {
 		return nil, err
 	}
+	if job.MayRestartLarger() {
+		if err := j.Dir.MarkRestartable(); err != nil {
+			return nil, err
+		}
+	}
 	earlier, _ := j.Dir.ReadGrant()
 	j.Resumed = earlier.Mode != ""
 	for _, c := range j.Cards {
@@ -130,7 +135,7 @@ func (n *Node) runningJob(ctx context.Context, id uint32) (slurm.Job, error) {
 
 // describe records what Slurm gave the job.
 func (n *Node) describe(job slurm.Job, facts *slurmFacts) (share.Run, error) {
-	run := share.Run{Job: job.Job, Node: n.Name, Notes: []share.Note{}}
+	run := share.Run{Job: job.Job, Node: n.Name, Notes: []share.Note{}, Sizing: job.Sizing()}
 	needsLimits := job.HoldsShare() && !n.roster.Settings().ObserveOnly
 	if needsLimits && len(job.GPUs) > 1 {
 		return run, refusal{errors.New("the job holds parts of several GPUs on one node: " +

@@ -104,6 +104,9 @@ func (n *Node) limitShare(j *roster.Job, in arrival) error {
 	if err != nil {
 		return err
 	}
+	if in.marks.Work.By == share.ByHistory && a.Count == a.CountPerGPU { // It asked for the GPU, and has no neighbour.
+		limit = j.Card().Memory(0).Free
+	}
 	j.Update(func(run *share.Run) {
 		held := &run.Allocations[0]
 		held.MemoryLimit, held.Cap, held.ComputeLimit = &limit, choice.Cap, choice.ComputeLimit

@@ -14,8 +14,10 @@ import (
 
 // scriptedSlurm answers as the test has set it up. The end-to-end suite covers the real one.
 type scriptedSlurm struct {
-	devices    []slurm.Device
-	privateShm string
+	devices        []slurm.Device
+	privateShm     string
+	reservations   []slurm.Reservation
+	marksAreForged bool // Job shows marks that the job's owner has imitated.
 
 	mu       sync.Mutex
 	jobs     map[uint32]slurm.Job
@@ -85,8 +87,13 @@ func (s *scriptedSlurm) AllActive(ctx context.Context, node string) (map[uint32]
 func (s *scriptedSlurm) Notify(context.Context, slurm.Job, string) error { return s.call("Notify") }
 func (s *scriptedSlurm) Cancel(context.Context, slurm.Job) error         { return s.call("Cancel") }
 
-func (s *scriptedSlurm) ExtendTime(context.Context, slurm.Job, time.Duration) error {
-	return s.call("ExtendTime")
+func (s *scriptedSlurm) ExtendTime(_ context.Context, job slurm.Job, by time.Duration) error {
+	err := s.call("ExtendTime")
+	if err == nil && job.Limit > 0 {
+		job.Limit, job.Deadline = job.Limit+by, job.Deadline.Add(by)
+		s.edit(func(jobs map[uint32]slurm.Job) { jobs[job.JobID] = job })
+	}
+	return err
 }
 
 func (s *scriptedSlurm) Node(_ context.Context, name string) (slurm.Node, error) {
@@ -122,6 +129,21 @@ func (s *scriptedSlurm) Requeue(_ context.Context, job slurm.Job, _ bool) error 
 		s.edit(func(jobs map[uint32]slurm.Job) { jobs[job.JobID] = job })
 	}
 	return err
+}
+
+func (s *scriptedSlurm) UpdateAs(_ context.Context, _ int, _ string, changes ...string) error {
+	return s.call("UpdateAs", changes...)
+}
+
+func (s *scriptedSlurm) TrueMarks(_ context.Context, job slurm.Job) (slurm.Marks, error) {
+	if s.marksAreForged {
+		return slurm.Marks{}, nil
+	}
+	return job.Marks, s.call("TrueMarks")
+}
+
+func (s *scriptedSlurm) Reservations(context.Context) ([]slurm.Reservation, error) {
+	return s.reservations, s.call("Reservations")
 }
 
 func (s *scriptedSlurm) MayChange(context.Context, slurm.Job) error         { return s.call("MayChange") }

@@ -170,6 +170,9 @@ func (n *Node) stepEnd(ctx context.Context, caller api.Caller, request api.Reque
 	n.modes.For(j).StepEnding(ctx, j, enforce.EndingStep{
 		Daemon: cmp.Or(request.PID, caller.PID), Batch: request.Batch, Failed: request.Failed,
 	})
+	if request.Batch || !j.Batch {
+		recordOutcome(j, request.Failed)
+	}
 	// A batch job hears from us once, after its script, on the node that runs the script.
 	runsScript := j.Batch && len(j.Nodes) > 0 && j.Nodes[0] == n.Name
 	if runsScript && !request.Batch && len(j.Dir.Steps()) > 1 {
@@ -179,12 +182,22 @@ func (n *Node) stepEnd(ctx context.Context, caller api.Caller, request api.Reque
 	if hasLiveStep(j) {
 		n.sampler.CatchUp(j, end)
 	}
-	if request.Batch && request.Failed {
-		for _, notify := range n.onScriptFailure {
+	if request.Batch {
+		for _, notify := range n.onScriptEnd {
 			notify(ctx, j)
 		}
 	}
 	return closingLines(j, request)
+}
+
+// recordOutcome takes the end of a script or, where there is none, of a step. One that failed speaks for all.
+func recordOutcome(j *roster.Job, failed bool) {
+	j.Update(func(run *share.Run) {
+		if failed {
+			run.Outcome = share.Failed
+		}
+		run.Outcome = cmp.Or(run.Outcome, share.Completed)
+	})
 }
 
 func closingLines(j *roster.Job, request api.Request) []string {
@@ -201,11 +214,12 @@ func closingLines(j *roster.Job, request api.Request) []string {
 	if short := j.Record().Usage.Shortfall; short != nil && toldWhy {
 		lines = append(lines, fmt.Sprintf("for %s %s", share.FormatSpan(short.Seconds), short.HowMuch()))
 	}
+	lines = append(lines, advice.SizingLines(j.Record())...)
 	a := j.Allocation()
 	if request.Failed && j.Page() == nil && a.MemoryLimit != nil {
 		lines = append(lines, fmt.Sprintf("if the job ran out of GPU memory: its limit is %s.", share.FormatSize(*a.MemoryLimit)))
 	}
-	if j.Settings.JobSummary && a.Mode != share.Observed && (request.Batch || !j.Batch) {
+	if j.Settings.JobSummary && a.Mode != share.Observed && (request.Batch || !j.Batch) && !j.Requeued {
 		lines = append(lines, advice.Lines(j.Record())...)
 	}
 	return lines

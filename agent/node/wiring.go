@@ -19,6 +19,7 @@ import (
 	"cotenant/agent/internal/watch"
 	"cotenant/agent/internal/watch/cpuneed"
 	"cotenant/agent/internal/watch/escape"
+	"cotenant/agent/internal/watch/extend"
 	"cotenant/agent/internal/watch/grow"
 	"cotenant/agent/internal/watch/guarantee"
 	"cotenant/agent/internal/watch/idle"
@@ -32,6 +33,7 @@ import (
 type cluster interface {
 	controller
 	inventory
+	extend.Controller
 	grow.Controller
 	idle.Controller
 	guestmode.Controller
@@ -63,9 +65,9 @@ type wired struct {
 	history   *history.Service
 
 	// These are called with the job's lock held.
-	onScriptFailure []func(context.Context, *roster.Job)
-	beforeRelease   []func(*roster.Job)
-	afterRelease    []func(*roster.Job)
+	onScriptEnd   []func(context.Context, *roster.Job)
+	beforeRelease []func(*roster.Job)
+	afterRelease  []func(*roster.Job)
 
 	// Each of these runs in a goroutine of its own until the agent stops.
 	loops []func(context.Context)
@@ -77,6 +79,7 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 	room := waitroom.New(ctx, node, cluster, n.Store)
 	lender := lending.New(node, n.Topology, n.slurmCores)
 	grower := grow.Watcher{Node: node, Slurm: cluster, Queue: room}
+	extender := extend.Watcher{Node: node, Slurm: cluster, GiveBackGPU: grower.GiveBackGPU}
 	n.waiting = room
 	n.publisher = publish.New(node, cluster, n.Driver.Version)
 	n.history = history.New(*node.Settings(), n.Store, n.Slurm, n.Status, n.Log)
@@ -96,6 +99,7 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 		guarantee.Watcher{},
 		neighbours.Watcher{},
 		grower,
+		extender,
 		idle.Watcher{Node: node, Slurm: cluster, Changed: n.publisher.Changed},
 		cpuneed.Watcher{Node: node, Learner: lender},
 	}
@@ -111,9 +115,9 @@ func (n *Node) wire(ctx context.Context, cluster cluster) {
 		n.recorder.StoreSamples(ctx, round)
 		watching.Deliver(round)
 	})
-	n.onScriptFailure = append(n.onScriptFailure, grower.ScriptFailed)
+	n.onScriptEnd = append(n.onScriptEnd, grower.ScriptEnded)
 	n.beforeRelease = append(n.beforeRelease, n.guests.ReleaseOwner, lender.Leave)
-	n.afterRelease = append(n.afterRelease, room.Leave, n.publisher.Released)
+	n.afterRelease = append(n.afterRelease, room.Leave, extender.Leave, n.publisher.Released)
 	n.loops = append(n.loops, n.reconcileLoop, n.fetchFactsEarly, n.seekUnheard,
 		n.sampler.Run, watching.Run, n.publisher.Run, publish.NewLive(node, cluster).Run, room.Run, lender.Run, n.history.Run)
 }

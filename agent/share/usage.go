@@ -55,7 +55,7 @@ type Kernels struct {
 	MemoryPeak     uint64 `json:"allocated_peak_bytes"` // counts towards the memory limit
 	Refusals       uint64 `json:"refused_allocations"`
 	LargestRefused uint64 `json:"largest_refused_bytes"` // the total that it would have needed
-	// GaveUp says that it neither allocated nor launched anything after its last refusal.
+	// GaveUp says that after its last refusal it neither allocated nor launched anything, and that process did not end well.
 	GaveUp bool `json:"gave_up,omitempty"`
 }
 

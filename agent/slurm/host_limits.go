@@ -44,6 +44,24 @@ type HostLimit struct {
 	NodeCPUs, NodeMiB int
 	NeedsGPU          bool   // its MinTRES counts whole GPUs, which a share does not have
 	OnlyQOS           string // an association's one QOS, which its jobs get though it is no default
+
+	Shards, MPS, NodeShards, NodeMPS Count `json:",omitzero"`
+}
+
+// Count is a limit for which 0 means that none may be had.
+type Count struct {
+	Most  int
+	IsSet bool
+}
+
+func (c Count) within(list, name string) Count {
+	for entry := range strings.SplitSeq(list, ",") {
+		value, found := strings.CutPrefix(entry, name+"=")
+		if most, err := strconv.Atoi(value); found && err == nil && (!c.IsSet || most < c.Most) {
+			c = Count{Most: most, IsSet: true}
+		}
+	}
+	return c
 }
 
 // HostLimits has an entry for every QOS, and for every association as "account" or "account/user".
@@ -117,6 +135,9 @@ func (h HostLimit) within(perNode string, perJob []string) HostLimit {
 		}
 	}
 	lower(perNode, &h.NodeCPUs, &h.NodeMiB)
-	lower(strings.Join(perJob, ","), &h.CPUs, &h.MiB)
+	all := strings.Join(perJob, ",")
+	lower(all, &h.CPUs, &h.MiB)
+	h.Shards, h.NodeShards = h.Shards.within(all, "gres/shard"), h.NodeShards.within(perNode, "gres/shard")
+	h.MPS, h.NodeMPS = h.MPS.within(all, "gres/mps"), h.NodeMPS.within(perNode, "gres/mps")
 	return h
 }

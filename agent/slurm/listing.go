@@ -17,7 +17,6 @@ type Listed struct {
 	Queued
 	User, Account, QOS, Cluster string
 	Submit                      time.Time
-	Restart                     int
 	Limit                       time.Duration // 0 if it has none
 	Required                    string        // its --nodelist
 	Features, Reservation       string
@@ -26,7 +25,7 @@ type Listed struct {
 }
 
 var listedColumns = slices.Concat(queuedColumns,
-	[]string{"UserName", "Account", "QOS", "Cluster", "SubmitTime", "RestartCnt", "TimeLimit", "Dependency", "SchedNodes", "Comment"})
+	[]string{"UserName", "Account", "QOS", "Cluster", "SubmitTime", "TimeLimit", "Dependency", "SchedNodes", "Comment"})
 
 // HoldsGPU tells whether the job has, or asks for, a GPU or a share.
 func (l *Listed) HoldsGPU() bool { return l.Shards+l.MPS+l.GPUs > 0 }
@@ -83,7 +82,7 @@ func (c Client) list(ctx context.Context, args ...string) ([]Listed, error) {
 		queued, err := row.queued()
 		job := Listed{
 			Queued: queued, User: row["UserName"], Account: row["Account"], QOS: row["QOS"], Cluster: row["Cluster"],
-			Submit: row.time("SubmitTime"), Restart: row.number("RestartCnt"), Limit: parseLimit(row["TimeLimit"]),
+			Submit: row.time("SubmitTime"), Limit: parseLimit(row["TimeLimit"]),
 			Required: row["ReqNodes"], Features: row["Feature"], Reservation: row["Reservation"],
 			Dependency: row["Dependency"], Comment: row["Comment"], PlannedNodes: row["SchedNodes"],
 		}

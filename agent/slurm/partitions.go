@@ -63,6 +63,7 @@ func (c Client) Partitions(ctx context.Context, all bool) ([]Partition, error) {
 
 // Reservation keeps nodes from other jobs for a time.
 type Reservation struct {
+	Name       string
 	Nodes      string
 	Start, End time.Time
 }
@@ -72,7 +73,7 @@ func (c Client) Reservations(ctx context.Context) ([]Reservation, error) {
 	text, err := c.run(ctx, "scontrol", "--local", "--oneliner", "show", "reservation")
 	var reservations []Reservation
 	for _, f := range oneLiners(text, "ReservationName") {
-		reservations = append(reservations, Reservation{Nodes: f["Nodes"], Start: f.time("StartTime"), End: f.time("EndTime")})
+		reservations = append(reservations, Reservation{Name: f["ReservationName"], Nodes: f["Nodes"], Start: f.time("StartTime"), End: f.time("EndTime")})
 	}
 	return reservations, err
 }

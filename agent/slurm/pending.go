@@ -20,6 +20,8 @@ type Queued struct {
 	Eligible   time.Time
 	Start      time.Time
 	NodeList   string
+	Restart    int
+	Request    string // TresPerNode
 
 	NodeCount int
 	CPUs      int    // the total on all nodes
@@ -46,7 +48,7 @@ func (q Queued) WaitsForRoom() bool {
 
 var queuedColumns = []string{
 	"JobID", "JobArrayID", "UserID", "State", "Reason", "PriorityLong", "Partition", "EligibleTime", "StartTime", "NodeList",
-	"NumNodes", "tres-alloc", "tres-per-node", "tres-per-job", "ReqNodes", "Feature", "Reservation", "HetJobID",
+	"NumNodes", "tres-alloc", "tres-per-node", "tres-per-job", "ReqNodes", "Feature", "Reservation", "HetJobID", "RestartCnt",
 	"Name", "Command", "admin_comment",
 }
 
@@ -86,7 +88,7 @@ func (f fields) queued() (Queued, error) {
 	job := Queued{
 		JobID: uint32(id), DisplayID: f["JobArrayID"], UID: f.number("UserID"), State: f["State"], Reason: f["Reason"],
 		Priority: f.number("PriorityLong"), Partitions: f["Partition"], Eligible: f.time("EligibleTime"), Start: f.time("StartTime"),
-		NodeList: f["NodeList"], NodeCount: max(f.number("NumNodes"), 1),
+		Restart: f.number("RestartCnt"), Request: f["tres-per-node"], NodeList: f["NodeList"], NodeCount: max(f.number("NumNodes"), 1),
 		Particular: f["ReqNodes"]+f["Feature"]+f["Reservation"]+f["HetJobID"] != "",
 		Name:       f["Name"], Command: f["Command"], AdminComment: f["admin_comment"], Marks: ParseMarks(f["admin_comment"]),
 	}

@@ -16,12 +16,13 @@ import (
 // Marks are what the submit filter and the co-scheduler have written in a job's AdminComment, each
 // as [cotenant-KIND: TEXT]. They are in lower case, so that they survive sacctmgr.
 type Marks struct {
-	Size   string // why --gpu-share=auto chose the job's share
+	Size   string // why its history gave the job its share, or did not
 	MIG    string // why the job was sent to a GPU in MIG mode
 	Use    *MarkedUse
 	Advice *MarkedAdvice
 
 	Options *share.Options `json:",omitzero"` // the job's own, where its steps may bring another component's, or none
+	Work    MarkedWork     `json:",omitzero"`
 	Policy  MarkedPolicy   `json:",omitzero"` // the mode and limit of its policy when it was submitted
 
 	HeldUntil time.Time // the start time that the filter gave it, for the co-scheduler to have a say
@@ -81,6 +82,7 @@ func ParseMarks(comment string) (marks Marks) {
 		switch kind {
 		case "size":
 			marks.Size = strings.ReplaceAll(capitals.Replace(text), "--GPU", "--gpu")
+			marks.Size = strings.ReplaceAll(marks.Size, "one_GPU", "one_gpu")
 		case "mig":
 			marks.MIG = capitals.Replace(text)
 		case "use":
@@ -92,6 +94,8 @@ func ParseMarks(comment string) (marks Marks) {
 			marks.Advice = parseAdvice(text)
 		case "options":
 			marks.Options = parseOptions(text)
+		case "work":
+			marks.Work = parseWork(text)
 		case "policy":
 			marks.Policy = parseTerms(text)
 		case "hold":
@@ -175,6 +179,7 @@ func (s *Steering) InForce(excluded string) bool {
 func (j *Job) readMarks(text string) {
 	j.AdminComment = freeText(text, "AdminComment")
 	j.Marks = ParseMarks(j.AdminComment)
+	j.Work = j.Marks.Work.ID
 	if j.Marks.Steering.InForce(j.Excluded) {
 		j.Excluded = j.Marks.Steering.Own
 	}

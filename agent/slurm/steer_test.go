@@ -56,8 +56,9 @@ func TestParseQueued(t *testing.T) {
 	}), "~X")
 	want := []Queued{{
 		JobID: 3, DisplayID: "3_1", UID: 7, State: "PENDING", NodeCount: 1, CPUs: 3, Memory: 2 << 30, Shards: 3, GPUType: "a100", Name: forged,
+		Request:      "gres:shard:a100:3",
 		AdminComment: "[cotenant-use: busy=0.25 bursty=true]", Marks: Marks{Use: &MarkedUse{Busy: 0.25, Bursty: true}},
-	}, {JobID: 5, NodeCount: 2, GPUs: 2, Particular: true}}
+	}, {JobID: 5, NodeCount: 2, GPUs: 2, Particular: true, Request: "gres/nvme:1"}}
 	if diff := cmp.Diff(want, jobs); err != nil || diff != "" {
 		t.Error(err, diff)
 	}

@@ -25,8 +25,8 @@ const (
 // keys are those that each richness writes, beside the headline and the GPUs.
 var keys = [...][]string{
 	totalsOnly:     {"run", "use", "cpu", "short", "guest", "host", "notes", "nodes"},
-	withDevices:    {"run", "ask", "use", "held", "cpu", "kern", "near", "short", "guest", "host", "notes", "nodes"},
-	withEverything: {"run", "ask", "use", "held", "cpu", "kern", "line", "near", "short", "guest", "host", "notes", "nodes"},
+	withDevices:    {"run", "ask", "size", "use", "held", "cpu", "kern", "near", "short", "guest", "host", "notes", "nodes"},
+	withEverything: {"run", "ask", "size", "use", "held", "cpu", "kern", "line", "near", "short", "guest", "host", "notes", "nodes"},
 }
 
 // field reads or writes what one key holds. A reader ignores keys that it does not know.
@@ -42,6 +42,8 @@ func field(t *tuple, key string, run *share.Run) {
 			instant(t, run.End)
 		}
 		flag(t, &run.Batch)
+	case "size":
+		sizing(t, run)
 	case "ask":
 		word(t, &run.Request.Mode)
 		number(t, &run.Request.Limit, percent)
@@ -89,6 +91,19 @@ func field(t *tuple, key string, run *share.Run) {
 	}
 }
 
+func sizing(t *tuple, run *share.Run) {
+	s := &run.Sizing
+	word(t, &run.Outcome)
+	number(t, &s.AskedSeconds, one)
+	word(t, &run.Work)
+	word(t, &s.By)
+	number(t, &s.Most, one)
+	number(t, &s.Restarts, one)
+	number(t, &s.AddedSeconds, one)
+	number(t, &s.TrialShare, percent)
+	number(t, &s.TrialMemory, mib)
+}
+
 func usage(t *tuple, u *share.Usage) {
 	number(t, &u.Seconds, one)
 	stat(t, &u.GPUBusy, percent, u.Seconds)
@@ -128,6 +143,7 @@ func kernels(t *tuple, k *share.Kernels) {
 	number(t, &k.LargestRefused, mib)
 	histogram(t, &k.Bursts)
 	histogram(t, &k.Gaps)
+	flag(t, &k.GaveUp)
 }
 
 func cpuNeed(t *tuple, field **share.CPUNeed) {

@@ -21,6 +21,7 @@ func commands() []*cobra.Command {
 		explainCommand(),
 		jobsCommand(),
 		summaryCommand(),
+		sizingCommand(),
 		statusCommand(),
 		topCommand(),
 		idleCommand(),

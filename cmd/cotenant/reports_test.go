@@ -55,7 +55,7 @@ func quarterRun(id uint32, mode share.Mode, busy float64) share.Run {
 
 func TestReportSeparatesBusyTimeFromShareUsed(t *testing.T) {
 	fleettest.NewHost(t).Node("n1", quarterRun(1, share.MPS, 0.98), quarterRun(2, share.Timeslice, 0.5), quarterRun(3, share.MPS, -1))
-	out := printed(t, "report 1", "98% of the time its kernels ran", "of the whole GPU (estimate", "fixed cap: at most 25%", "Wh (estimate", "#SBATCH --gres=shard:2")
+	out := printed(t, "report 1", "98% of the time its kernels ran", "of the whole GPU (estimate", "fixed cap: at most 25%", "Wh (estimate", "#SBATCH --gres=shard:4 --time=1:15:00")
 	if lines := strings.Count(out, "\n"); lines > 24 || strings.Contains(out, "\x1b") {
 		t.Errorf("%d lines, or colour off a terminal:\n%q", lines, out)
 	}

@@ -28,6 +28,7 @@ type Report struct {
 	Usage       share.Usage        `json:"usage"`
 	Nodes       []NodeUsage        `json:"nodes"`
 	Notes       []Note             `json:"notes"`
+	Sizing      share.Sizing       `json:"sizing"`
 	Advice      Advice             `json:"advice"`
 	EarlierRuns []Row              `json:"earlier_runs"` // of this same job, if it was requeued
 
@@ -67,6 +68,8 @@ var noteTexts = map[share.NoteKind]string{
 	share.NoteOwnFault:       "It caused a fault in the MPS server.",
 	share.NoteNeighbourFault: "A neighbour caused a fault in the MPS server that they shared.",
 	share.NoteGrowth:         "Its GPU memory was forecast to outgrow its share.",
+	share.NoteResized:        "Its share, which was chosen from its earlier runs, proved too small.",
+	share.NoteTimeLimit:      "It did not get back all the time that it lost to its share.",
 	share.NoteRefused:        "It was not allowed to start.",
 	share.NoteShortfall:      "Its guarantee was not in force.",
 	share.NoteIdle:           "It was warned that it held a GPU and did not use it.",
@@ -87,6 +90,9 @@ func New(runs []fleet.Job) Report {
 	}
 	for _, run := range job.Runs {
 		report.Restart = new(run.Restart)
+		if run.Sizing.AddedSeconds >= report.Sizing.AddedSeconds {
+			report.Sizing = run.Sizing
+		}
 		report.Nodes = append(report.Nodes, NodeUsage{Node: run.Node, Usage: run.Usage})
 		for _, note := range run.Notes {
 			if short := run.Usage.Shortfall; short != nil && note.Kind == share.NoteShortfall {
@@ -164,6 +170,9 @@ func (r Report) drawFacts(s *text.Screen) {
 	}
 	s.Line("%s%s", label(s, "Owner"), cmp.Or(strings.Join(owner, ", "), "unknown"))
 	s.Line("%s%s", label(s, "Ran"), cmp.Or(strings.Join(when, " "), "unknown"))
+	if r.Sizing.AddedSeconds > 0 {
+		s.Paragraph(label(s, "Time limit"), advice.DescribeExtension(r.Sizing)+".")
+	}
 	if r.AgeSeconds != nil {
 		s.Line("%sas its node sent them %s ago", label(s, "Figures"), age(*r.AgeSeconds))
 	}

@@ -37,6 +37,7 @@ var products = []string{
 	"spank_cotenant.so", "libcotenant_step.so", "libcotenant_interposer.so", "cotenant_filter.lua", "cotenant_auto.lua",
 	"cotenant_request.lua", "cotenant_gpus.lua", "cotenant_policy.lua", "cotenant_host.lua", "cotenant_share.lua",
 	"cotenant_guest.lua",
+	"cotenant_work.lua", "cotenant_history.lua",
 	"cotenant-selftest", "cotenant-probe",
 }
 

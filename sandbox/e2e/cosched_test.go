@@ -3,6 +3,7 @@ package e2e
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -19,11 +20,11 @@ func nodesOfOneGPU(count int) func(*cluster.Options) {
 	return func(o *cluster.Options) { o.Nodes, o.GPUs = count, 1 }
 }
 
-// awaitProfile waits until the filter's file for the test's own user has a row with this text.
-func (r *rig) awaitProfile(name, phrase string) {
+// awaitProfile waits until the filter's file for the test's own user has a row of this level that matches.
+func (r *rig) awaitProfile(level, pattern string) {
 	r.t.Helper()
-	r.await("the profile of "+name, func() bool {
-		_, err := r.try("grep '^name/[0-9]*/%s\t.*%s' %s/*", name, phrase, r.Path("pack", "users"))
+	r.await("a profile with "+pattern, func() bool {
+		_, err := r.try("grep '^%s/.*%s' %s/*", level, pattern, r.Path("pack", "users"))
 		return err == nil
 	})
 }
@@ -56,13 +57,13 @@ func (r *rig) excluded(job string) []string {
 
 func TestAutoShareLearns(t *testing.T) {
 	r := start(t, set("mps.accept_shared_faults=true", "mps.one_user_per_node=true"))
-	const run = "srun -J train --gpu-share=auto gpuload --gap=40ms "
-	r.want(r.sh(run+"alloc=6G busy=2s"), "cotenant: --gpu-share=auto chose --gres=shard:8", "no earlier run")
-	r.awaitProfile("train", "peaked at 6")
+	const run = "echo %s >phases; srun -J train --gpu-share=auto sh -c 'gpuload --gap=40ms $(cat phases)'"
+	r.want(r.sh(run, "alloc=6G busy=2s"), "cotenant: --gpu-share=auto chose --gres=shard:8", "no earlier run")
+	r.awaitProfile("work", "peaked at 6")
 
-	r.refused(run+"alloc=12G", "chose --gres=shard:1 ", "peaked at 6")
-	r.awaitProfile("train", "ran out")
-	r.want(r.sh(run+"alloc=12G"), "chose --gres=shard:2 ", "ran out of GPU memory")
+	r.refused(fmt.Sprintf(run, "alloc=12G"), "chose --gres=shard:1 ", "peaked at 6")
+	r.awaitProfile("work", "ran out")
+	r.want(r.sh(run, "alloc=12G"), "chose --gres=shard:2 ", "ran out of GPU memory")
 
 	first, third := r.report("1").Allocations[0], r.report("3").Allocations[0]
 	if first.Mode != share.MPS || third.Mode != share.Timeslice {
@@ -96,7 +97,7 @@ func TestAdvisedCapReachesTheJob(t *testing.T) {
 	if got := threads("--gres=shard:2", "gpuload alloc=1G busy=3s >/dev/null"); got != "25" {
 		t.Errorf("with no history: %q%% of threads", got)
 	}
-	r.awaitProfile("train", "mode=mps cap=0.500")
+	r.awaitProfile("pattern", "mode=mps cap=0.500")
 	for _, c := range [][2]string{{"--gres=shard:2", "50"}, {"--gres=shard:6", "75"}, {"--gres=shard:2 --gpu-limit=30%", "30"}, {"--gres=shard:2 --gpu-mode=mps", "25"}} {
 		if got := threads(c[0], "gpuload alloc=1G busy=1s >/dev/null"); got != c[1] {
 			t.Errorf("%s: %q%% of threads, want %s", c[0], got, c[1])
@@ -110,8 +111,8 @@ func TestHeavyJobIsSteeredBesideLight(t *testing.T) {
 	const heavy, light = "gpuload alloc=1G ", "gpuload --gap=60ms alloc=1G "
 	r.submit("-J heavy --gres=shard:4 -w "+r.NodeNames[0], heavy+"busy=3s")
 	r.submit("-J light --gres=shard:4 -w "+r.NodeNames[1], light+"busy=3s")
-	r.awaitProfile("heavy", "use=")
-	r.awaitProfile("light", "use=")
+	r.awaitProfile("pattern", "heavy.*use=")
+	r.awaitProfile("pattern", "light.*use=")
 	r.awaitEmptyQueue()
 
 	// Slurm by itself would take the first node.
@@ -185,12 +186,13 @@ func TestSteeringStrandsNoJob(t *testing.T) {
 
 func TestCoschedulerLearnsFromAccounting(t *testing.T) {
 	r := start(t, func(o *cluster.Options) { o.Accounting, o.NoCoscheduler = true, true })
-	r.want(r.sh("srun -J train --gpu-share=auto gpuload --gap=40ms alloc=12G busy=1s"), "co-scheduler", "has not run")
+	const train = "srun -J train --gpu-share=auto gpuload --gap=40ms alloc=12G busy=1s"
+	r.want(r.sh(train), "co-scheduler", "has not run")
 	r.await("the summary", func() bool { return strings.HasPrefix(r.sh("sacct -nPX -j 1 -o AdminComment"), "cotenant1(") })
 
 	// As on a controller that is no GPU node.
 	r.sh("printf 'run_dir: %s\npack: {dir: %s}\n' > apart.yaml", r.Path("none"), r.Path("pack"))
 	must(t, r.Spawn(cluster.CoschedulerName, nil, r.Path("bin", "cotenantd"), "coschedule", "--config="+r.Path("work", "apart.yaml")))
-	r.awaitProfile("train", "peaked at 12")
-	r.want(r.sh("srun -J train --gpu-share=auto true"), "chose --gres=shard:2 ")
+	r.awaitProfile("work", "peaked at 12")
+	r.want(r.sh(train), "chose --gres=shard:2 ")
 }

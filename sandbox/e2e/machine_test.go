@@ -73,7 +73,7 @@ func TestTheUnitsUnderSystemd(t *testing.T) {
 	const learn = "srun -J train --gpu-share=auto gpuload alloc=6G busy=1s"
 	user.sh(learn)
 	r.await("the co-scheduler to learn", func() bool {
-		_, err := r.try("grep -r 'train.*peaked at 6' /var/lib/cotenant-pack/users")
+		_, err := r.try("grep -r '^work.*peaked at 6' /var/lib/cotenant-pack/users")
 		return err == nil
 	})
 	r.want(user.sh(learn), "auto chose", "peaked at 6")

@@ -38,6 +38,9 @@ func cotenant_await_grant(runDir, node, request *C.char, answered C.int) *C.char
 		return answer(api.Reply{Grant: &share.Grant{Refusal: "the plugin cannot read its own request (" + err.Error() + "). Tell your admin."}})
 	}
 	s.request.Records = false
+	if s.request.Op == api.StepEnd {
+		return answer(s.awaitScriptEnd())
+	}
 	return answer(s.await())
 }
 

@@ -166,10 +166,16 @@ func (s step) giveUp(settings site.Settings, dir jobdir.Dir, cause error) share.
 		_ = errors.Join(dir.Create(), dir.OrderToLeave(share.Unwatched, 0, refusal)) // Without the order, it fails instead of being requeued.
 		return share.Grant{Refusal: refusal}
 	}
-	if settings.OnAgentDown != site.Run {
-		return share.Grant{Refusal: problem + ", so the job was not started. Submit it again, or ask your admin to check cotenantd."}
-	}
 	grant := share.Grant{Mode: share.Unenforced, Warning: problem + ". The job runs with no GPU limits (on_agent_down: run)."}
+	if settings.OnAgentDown != site.Run {
+		switch hasAll, sentBack := s.withoutAgent(settings); {
+		case sentBack:
+			return share.Grant{Refusal: problem + ", so the job goes back to the queue for 100% of a GPU, which needs no agent."}
+		case !hasAll:
+			return share.Grant{Refusal: problem + ", so the job was not started. Submit it again, or ask your admin to check cotenantd."}
+		}
+		grant.Warning, grant.Env = problem+". The job has all of its GPU, and runs without it.", map[string]string{"SLURM_GPUS_ON_NODE": "1"}
+	}
 	if dir.Create() == nil {
 		_ = dir.WriteGrant(grant) // it only spares later steps the wait
 	}

@@ -4,7 +4,6 @@ package policy
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -19,15 +18,19 @@ type Amount struct {
 	Fraction float64
 	Bytes    uint64
 	Whole    bool // the GPU itself, and no share of it
+	Auto     bool // what the job's history says
+	DryRun   bool // with Auto: it is only recorded
 }
 
-// ParseAmount reads "25%", "20G" or "whole".
+// ParseAmount reads "25%", "20G", "whole", "auto" or "dry_run".
 func ParseAmount(text string) (Amount, error) {
 	switch word := strings.ToLower(text); {
 	case word == "whole":
 		return Amount{Whole: true}, nil
 	case word == "auto":
-		return Amount{}, errors.New("auto is not supported here yet: give a share, as in 25% or 20G")
+		return Amount{Auto: true}, nil
+	case word == "dry_run" || word == "dry-run":
+		return Amount{Auto: true, DryRun: true}, nil
 	case strings.HasSuffix(word, "%"):
 		fraction, err := share.ParsePercent(text)
 		return Amount{Fraction: fraction}, err
@@ -38,7 +41,7 @@ func ParseAmount(text string) (Amount, error) {
 	return Amount{}, fmt.Errorf("%.40q is not a share: give a percentage, as in 25%%, or GPU memory with its unit, as in 20G", text)
 }
 
-// IsShare tells whether the amount is set, and not to a whole GPU.
+// IsShare tells whether the amount is a fixed part of a GPU.
 func (a Amount) IsShare() bool { return a.Fraction > 0 || a.Bytes > 0 }
 
 // Count is how many of a GPU's perGPU shares a request for the amount gets.
@@ -52,6 +55,10 @@ func (a Amount) String() string {
 	switch {
 	case a.Whole:
 		return "whole"
+	case a.DryRun:
+		return "dry_run"
+	case a.Auto:
+		return "auto"
 	case a.Bytes > 0 && a.Bytes%share.GiB == 0:
 		return fmt.Sprintf("%dG", a.Bytes/share.GiB)
 	case a.Bytes > 0:
@@ -68,10 +75,12 @@ func (p Percent) String() string { return strconv.FormatFloat(float64(100*p), 'f
 
 // Terms are what a policy sets. A zero field is not set.
 type Terms struct {
-	OneGPU   Amount     `mapstructure:"one_gpu"`   // what a request for one GPU gets
-	MaxShare Amount     `mapstructure:"max_share"` // the largest share that a job may ask for
-	Mode     share.Mode `mapstructure:"mode"`      // for a job that names none
-	Limit    Percent    `mapstructure:"limit"`     // a ceiling on compute that a job can only lower
+	OneGPU     Amount     `mapstructure:"one_gpu"`   // what a request for one GPU gets
+	MaxShare   Amount     `mapstructure:"max_share"` // the largest share that a job may ask for
+	FirstRun   Amount     `mapstructure:"first_run"` // what --gpu-share=auto gives a job with no history
+	ExtendTime Factor     `mapstructure:"extend_time"`
+	Mode       share.Mode `mapstructure:"mode"`  // for a job that names none
+	Limit      Percent    `mapstructure:"limit"` // a ceiling on compute that a job can only lower
 
 	IdleWarn   Patience `mapstructure:"idle_warn"`
 	IdleCancel Patience `mapstructure:"idle_cancel"`
@@ -85,6 +94,7 @@ type Terms struct {
 func (t Terms) Under(later Terms) Terms {
 	return Terms{
 		OneGPU: cmp.Or(later.OneGPU, t.OneGPU), MaxShare: cmp.Or(later.MaxShare, t.MaxShare),
+		FirstRun: cmp.Or(later.FirstRun, t.FirstRun), ExtendTime: cmp.Or(later.ExtendTime, t.ExtendTime),
 		Mode: cmp.Or(later.Mode, t.Mode), Limit: cmp.Or(later.Limit, t.Limit),
 		IdleWarn: cmp.Or(later.IdleWarn, t.IdleWarn), IdleCancel: cmp.Or(later.IdleCancel, t.IdleCancel),
 		Guests: cmp.Or(later.Guests, t.Guests), OptOut: cmp.Or(later.OptOut, t.OptOut),
@@ -125,7 +135,7 @@ func admits(names []string, name string) bool {
 	return len(names) == 0 || slices.ContainsFunc(names, func(each string) bool { return strings.EqualFold(each, name) })
 }
 
-// SharesOneGPU tells whether any policy turns a request for one GPU into a share.
+// SharesOneGPU tells whether any policy turns every request for one GPU into a share, srun's too.
 func (l List) SharesOneGPU() bool {
 	return slices.ContainsFunc(l, func(p Policy) bool { return p.OneGPU.IsShare() })
 }

@@ -11,8 +11,9 @@ import (
 
 const (
 	maxFactor = 100
-	// switchingMargin allows for what the GPU loses in going from one job to another.
-	switchingMargin = 1.25
+	// switchingMargin allows for what the GPU loses in going from one job to another. It can be generous,
+	// since only time that was lost is given back.
+	switchingMargin = 2
 )
 
 // Factor is the most by which a time limit is multiplied. 1 extends nothing, and 0 is not set.

@@ -32,7 +32,8 @@ func Wanted(j *roster.Job, mode share.Mode) bool {
 	case j.Request.NoInterposer && settings.JobMayDisable:
 		return false
 	case !j.HoldsShare():
-		return settings.WholeGPUs || j.LendsCards()
+		by := j.Record().Sizing.By
+		return settings.WholeGPUs || j.LendsCards() || by == share.ByHistory || by == share.ByTrial
 	default:
 		return mode != share.MIG || settings.MIG
 	}

@@ -14,6 +14,9 @@ func AddVariables(j *roster.Job, grant *share.Grant) {
 	if j.HoldsShare() {
 		describeShare(j.Allocation(), grant.Env)
 	}
+	if j.HoldsShare() && j.Record().Sizing.By.IsImposed() { // Its script counts on what Slurm sets for a whole GPU.
+		grant.Env["SLURM_GPUS_ON_NODE"] = "1"
+	}
 	if grant.Preload == "" && grant.Env[pipeVariable] == "" {
 		return
 	}

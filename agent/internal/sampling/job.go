@@ -130,7 +130,7 @@ func kernelsOf(reading *meter.Reading, age time.Duration) *share.Kernels {
 	return &share.Kernels{
 		Launches: reading.Launches, LaunchRate: float64(reading.Launches) / max(age.Seconds(), 1),
 		BusySeconds: reading.Busy.Seconds(), Bursts: reading.Bursts, Gaps: reading.Gaps,
-		MemoryPeak: reading.MemoryPeak, Refusals: reading.Refusals, LargestRefused: reading.LargestRefused,
+		MemoryPeak: reading.MemoryPeak, Refusals: reading.Refusals, LargestRefused: reading.LargestRefused, GaveUp: reading.GaveUp,
 	}
 }
 

@@ -12,17 +12,20 @@ type Level string
 
 // The levels, closest first.
 const (
-	ByArray   Level = "array"   // other tasks of the same array
-	ByWork    Level = "work"    // the same script, arguments and folder
-	ByCommand Level = "command" // the same user, name and command
-	ByName    Level = "name"
-	ByPattern Level = "pattern" // names that differ only in their digits
-	ByUser    Level = "user"
-	None      Level = "none"
+	ByArray    Level = "array"    // other tasks of the same array
+	ByVariants Level = "variants" // work that differs only in its numbers, once those are seen not to matter
+	ByWork     Level = "work"     // the same script, arguments and folder
+	ByCommand  Level = "command"  // the same user, name and command
+	ByName     Level = "name"
+	ByPattern  Level = "pattern" // names that differ only in their digits
+	ByUser     Level = "user"
+	None       Level = "none"
 )
 
 // IsSameJob tells whether the runs are the job's own. Only those may size it; the others help to place it.
-func (l Level) IsSameJob() bool { return l == ByArray || l == ByWork || l == ByCommand || l == ByName }
+func (l Level) IsSameJob() bool {
+	return slices.Contains([]Level{ByArray, ByVariants, ByWork, ByCommand, ByName}, l)
+}
 
 // Identity is what is known of a job before it runs.
 type Identity struct {
@@ -53,6 +56,9 @@ func (id Identity) Keys() []Key {
 	name := clean(id.Name)
 	if id.Array != "" {
 		keys = append(keys, key(ByArray, clean(id.Array)))
+	}
+	if variants, _, found := strings.Cut(id.Work, "."); found {
+		keys = append(keys, key(ByVariants, clean(variants)))
 	}
 	if id.Work != "" {
 		keys = append(keys, key(ByWork, clean(id.Work)))

@@ -41,6 +41,26 @@ func isMadeGood(o observation, later []observation) bool {
 	return o.short && slices.ContainsFunc(later, func(again observation) bool { return again.complete && again.run.JobID == o.run.JobID })
 }
 
+func agree(peaks []float64) bool {
+	return slices.Max(peaks) <= max(slices.Min(peaks)*agreeingRatio, slices.Min(peaks)+agreeingBytes)
+}
+
+// variantsAgree tells whether enough runs with different numbers have completed, and all needed much the same.
+// The numbers are then such as a seed or a learning rate, and not a model's size.
+func variantsAgree(runs []observation) bool {
+	var peaks []float64
+	variants := map[string]bool{}
+	for _, o := range runs {
+		if o.outgrew {
+			return false
+		}
+		if o.complete {
+			peaks, variants[o.work] = append(peaks, *o.memory), true
+		}
+	}
+	return len(variants) >= enoughRuns && agree(peaks)
+}
+
 // weighNeeds works out what the job's own runs, oldest first, say that it needs.
 func (p *Profile) weighNeeds(runs []observation) {
 	var peaks []float64
@@ -59,8 +79,7 @@ func (p *Profile) weighNeeds(runs []observation) {
 	}
 	p.Completed = len(peaks)
 	if len(peaks) >= enoughRuns {
-		latest := peaks[len(peaks)-enoughRuns:]
-		p.Steady = slices.Max(latest) <= max(slices.Min(latest)*agreeingRatio, slices.Min(latest)+agreeingBytes)
+		p.Steady = agree(peaks[len(peaks)-enoughRuns:])
 	}
 
 	// A run that was cut short shows little of the job's work.

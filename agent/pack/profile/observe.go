@@ -17,6 +17,7 @@ const (
 type observation struct {
 	run     share.Key
 	node    string
+	work    string
 	end     time.Time
 	seconds float64
 	// stretched marks a run whose kernels a cap, a slice or overlapping neighbours made longer.
@@ -32,7 +33,7 @@ type observation struct {
 
 func observe(run share.Run, powerLimit float64) observation {
 	held, usage := run.Allocations[0], run.Usage
-	o := observation{run: run.Key, node: run.Node, end: *run.End, seconds: run.End.Sub(run.Start).Seconds()}
+	o := observation{run: run.Key, node: run.Node, work: run.Work, end: *run.End, seconds: run.End.Sub(run.Start).Seconds()}
 	o.stretched = held.Share < 1 && held.Mode != share.Timeslice
 	active := 1.0 // alone, it would not have spent the time that it waited for neighbours
 	if advice.Covers(usage.GPUBusy, o.seconds) {
@@ -53,8 +54,9 @@ func observe(run share.Run, powerLimit float64) observation {
 		o.longGaps, o.burst = longGapShare(usage.Kernels), meanBurst(usage.Kernels)
 	}
 	o.need, o.short = advice.NeedOf(run), run.RanOutOfMemory()
-	o.outgrew = o.short || run.HasNote(share.NoteResized)
-	o.complete = run.Outcome == share.Completed && !o.outgrew && len(run.Allocations) == 1 && o.need.Memory != nil && o.need.Compute != nil
+	stopped := o.short || run.HasNote(share.NoteResized)
+	o.outgrew = stopped || run.Sizing.Restarts > 0
+	o.complete = run.Outcome == share.Completed && !stopped && len(run.Allocations) == 1 && o.need.Memory != nil && o.need.Compute != nil
 	o.seconds *= active
 	return o
 }

@@ -148,7 +148,7 @@ func (b *Book) All() map[Key]Profile {
 
 func (b *Book) profile(key Key) (Profile, bool) {
 	runs, level := b.runs[key], key.Level()
-	if len(runs) == 0 || level == ByUser && len(runs) < enoughRuns {
+	if len(runs) == 0 || level == ByUser && len(runs) < enoughRuns || level == ByVariants && !variantsAgree(runs) {
 		return Profile{}, false
 	}
 	// A user's jobs are different programs, so the heaviest speaks for them.

@@ -85,7 +85,7 @@ func (p Profile) OneGPU(pressure float64, extendTime policy.Factor) (size Size, 
 // Doubt says why the profile is no firm evidence, or is empty if it is.
 func (p Profile) Doubt() string {
 	switch {
-	case p.Level != ByWork && p.Level != ByArray:
+	case p.Level != ByWork && p.Level != ByVariants && p.Level != ByArray:
 		return "it has not been measured yet"
 	case p.Level == ByArray && p.Completed < enoughSiblings:
 		return fmt.Sprintf("fewer than %d of its tasks have completed", enoughSiblings)
@@ -105,10 +105,14 @@ func (p Profile) source() string {
 	if p.Runs > 1 {
 		runs = fmt.Sprintf("the last %d runs", p.Runs)
 	}
-	if p.Level == ByArray {
+	switch p.Level {
+	case ByArray:
 		return runs + " of this array"
+	case ByVariants:
+		return runs + " of this job, with various numbers in its command,"
+	default:
+		return runs + " of this job"
 	}
-	return runs + " of this job"
 }
 
 // Shards is the count to ask for on a GPU. It is never more than the GPU has.

@@ -93,6 +93,23 @@ func TestOtherJobsNeverSizeAJob(t *testing.T) {
 	}
 }
 
+func TestVariantsSpeakForANewOneOnlyIfThreeAgree(t *testing.T) {
+	for works, test := range map[string]struct {
+		gibs []uint64
+		want int
+	}{"a b c": {[]uint64{3, 3, 3}, 1}, "a a b": {[]uint64{3, 3, 3}, 8}, "a b c d": {[]uint64{12, 3, 3, 3}, 8}} {
+		var book Book
+		for i, r := range runsOf(test.gibs...) {
+			r.Work = "train." + strings.Fields(works)[i]
+			book.Add(r)
+		}
+		p := book.Lookup(Identity{UID: 7, Name: "a", Work: "train.new"})
+		if size, _ := p.OneGPU(0, 0); size.Shards(card, 8) != test.want || shards(p, 0) != test.want {
+			t.Errorf("%s: %+v", works, size)
+		}
+	}
+}
+
 func TestOnlyARefusalThatStoppedTheJobIsAShortage(t *testing.T) {
 	runs := runsOf(9)
 	ranOut(&runs[0])
@@ -130,7 +147,7 @@ func TestLostTimeIsGivenBackUpToTheFactor(t *testing.T) {
 		set        policy.Factor
 		by         share.Sizer
 		lost, want time.Duration
-	}{{0, share.ByHistory, 30, 40}, {0, share.ByPolicy, 99, 50}, {0, share.ByPercent, 30, 10}, {2, share.ByPercent, 30, 20}, {1, share.ByPolicy, 30, 10}} {
+	}{{0, share.ByHistory, 30, 40}, {0, share.ByPolicy, 99, 80}, {0, share.ByPercent, 30, 10}, {2, share.ByPercent, 30, 20}, {1, share.ByPolicy, 30, 10}} {
 		if got := test.set.For(test.by, 0.25).Extend(10*time.Minute, test.lost*time.Minute); got != test.want*time.Minute {
 			t.Errorf("%+v: got %v", test, got)
 		}

@@ -56,7 +56,7 @@ func (l *Ledger) Add(run share.Run) {
 		mode: held.Mode, part: held.Share, cap: cmp.Or(held.ComputeLimit, 1),
 	}
 	sound := length >= shortest && len(run.Nodes) <= 1 && !slices.ContainsFunc(run.Notes, func(note share.Note) bool {
-		return note.Kind != share.NoteMode && note.Kind != share.NoteGrowth && note.Kind != share.NoteFarCPUs
+		return note.Kind != share.NoteMode && note.Kind != share.NoteGrowth && note.Kind != share.NoteFarCPUs && note.Kind != share.NoteTimeLimit
 	})
 	if usage := run.Usage; sound && usage.Kernels != nil && usage.Kernels.Launches > 0 && advice.Covers(usage.GPUBusy, length.Seconds()) {
 		e.rate, e.busy = float64(usage.Kernels.Launches)/length.Seconds(), usage.GPUBusy.Mean

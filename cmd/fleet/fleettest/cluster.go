@@ -57,8 +57,8 @@ var jobDefaults = Job{
 
 // columns are those that slurm.Client.List asks for. The scripted squeue fails if it is asked for others.
 var columns = strings.Fields(`JobID JobArrayID UserID State Reason PriorityLong Partition EligibleTime StartTime NodeList NumNodes tres-alloc
-	tres-per-node tres-per-job ReqNodes Feature Reservation HetJobID Name Command admin_comment
-	UserName Account QOS Cluster SubmitTime RestartCnt TimeLimit Dependency SchedNodes Comment`)
+	tres-per-node tres-per-job ReqNodes Feature Reservation HetJobID RestartCnt Name Command admin_comment
+	UserName Account QOS Cluster SubmitTime TimeLimit Dependency SchedNodes Comment`)
 
 // Offer is what the node's agent publishes.
 func (n Node) Offer(countsByGPU bool) share.Offer {

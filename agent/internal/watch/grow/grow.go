@@ -1,4 +1,5 @@
-// Package grow warns a job that will outgrow its share, and restarts it with a larger one if it asked for that.
+// Package grow warns a job that will outgrow its share, and restarts it with a larger one if it asked
+// for that, or if its share was chosen from its history.
 package grow
 
 import (
@@ -17,6 +18,8 @@ import (
 type Controller interface {
 	Job(ctx context.Context, id uint32, node string) (slurm.Job, error)
 	Update(ctx context.Context, displayID string, changes ...string) error
+	UpdateAs(ctx context.Context, uid int, displayID string, changes ...string) error
+	TrueMarks(ctx context.Context, job slurm.Job) (slurm.Marks, error)
 	MayChange(ctx context.Context, job slurm.Job) error
 	MayResize(ctx context.Context, job slurm.Job, count int) error
 	Resize(ctx context.Context, job slurm.Job, count int) error
@@ -102,17 +105,5 @@ func (w *watched) warn(ctx context.Context, peak uint64, restartPays bool) {
 	if !j.Requeued && err == nil {
 		// The job's output hears from us only at its end, which may be too late.
 		_ = w.Slurm.Update(ctx, job.DisplayID, job.Remark("GPU memory is forecast to outgrow the share"))
-	}
-}
-
-// ScriptFailed restarts a job whose script failed after running out of GPU memory. A refused
-// allocation alone is not enough, since frameworks often catch one and carry on. The caller holds the job's lock.
-func (w Watcher) ScriptFailed(ctx context.Context, j *roster.Job) {
-	run := j.Record()
-	switch kernels := run.Usage.Kernels; {
-	case kernels != nil && kernels.Refusals > 0:
-		w.restartLarger(ctx, j, kernels.LargestRefused)
-	case run.HasNote(share.NoteWatchdog) && run.Usage.GPUMemory != nil:
-		w.restartLarger(ctx, j, uint64(run.Usage.GPUMemory.Peak))
 	}
 }

@@ -43,12 +43,8 @@ func (w Watcher) requeue(ctx context.Context, j *roster.Job, count int, needed u
 	if !j.Batch {
 		return slurm.Job{}, errors.New("only batch jobs can be restarted")
 	}
-	if a := j.Allocation(); count > a.CountPerGPU || count <= a.Count {
-		return slurm.Job{}, fmt.Errorf("no share of this GPU holds %s", share.FormatSize(needed))
-	}
-	most := w.Node.Settings().Policies.For(j.Partition, j.QOS, j.Account).MaxShare
-	if most.IsShare() && count > most.Count(j.Allocation().CountPerGPU, w.Node.MemoryOf(j.Card())) {
-		return slurm.Job{}, fmt.Errorf("the largest share in its partition, QOS or account is %v", most)
+	if err := w.checkCount(j, count, needed); err != nil {
+		return slurm.Job{}, err
 	}
 	job, err := w.Slurm.Job(ctx, j.JobID, w.Node.Name)
 	if err != nil {
@@ -67,6 +63,19 @@ func (w Watcher) requeue(ctx context.Context, j *roster.Job, count int, needed u
 		return job, fmt.Errorf("this site does not let its owner change it: %w", err)
 	}
 	return job, w.Queue.Restart(ctx, j, job)
+}
+
+// checkCount says why the job cannot have a larger count on this GPU.
+func (w Watcher) checkCount(j *roster.Job, count int, needed uint64) error {
+	a, most := j.Allocation(), w.Node.Settings().Policies.For(j.Partition, j.QOS, j.Account).MaxShare
+	switch {
+	case count > a.CountPerGPU || count <= a.Count:
+		return fmt.Errorf("no share of this GPU holds %s", share.FormatSize(needed))
+	case most.IsShare() && count > most.Count(a.CountPerGPU, w.Node.MemoryOf(j.Card())):
+		return fmt.Errorf("the largest share in its partition, QOS or account is %v", most)
+	default:
+		return nil
+	}
 }
 
 // countHolding is the smallest size above the job's own that holds needed bytes. It is more than the card has if none does.

@@ -1,0 +1,48 @@
+package slurm
+
+import (
+	"slices"
+	"testing"
+	"time"
+)
+
+func TestPendingTasksAreChangedTogetherUnlessTheyHaveRun(t *testing.T) {
+	task := func(id, request string, restarts int) Queued {
+		return Queued{DisplayID: id, Request: request, Restart: restarts}
+	}
+	var ids []string
+	for _, batch := range batchesOf("5", []Queued{
+		task("5_7", "gres:shard:8", 0), task("5_2", "gres:shard:8", 0), task("5_3", "gres:shard:8", 0),
+		task("5_4", "gres:shard:8", 1), task("5_9", "gres:shard:2", 0), task("55_1", "gres:shard:8", 0),
+	}) {
+		ids = append(ids, batch.IDs...)
+	}
+	if want := []string{"5_[2-3,7-7]", "5_[9-9]"}; !slices.Equal(ids, want) {
+		t.Errorf("got %v, want %v", ids, want)
+	}
+}
+
+func TestOnlyAReservationThatIsAheadOnItsNodeBoundsAJob(t *testing.T) {
+	at := func(hour int) time.Time { return time.Date(2030, 1, 1, hour, 0, 0, 0, time.UTC) }
+	reservations := []Reservation{
+		{"past", "n[1-2]", at(1), at(2)}, {"elsewhere", "n3", at(4), at(9)}, {"licences", "", at(4), at(9)}, {"disks", "n[1-2]", at(5), at(9)},
+	}
+	job := Job{Deadline: reservations[0].End.Add(time.Hour)}
+	job.Nodes = []string{"n2"}
+	if latest, _ := job.LatestEnd(reservations); !latest.Equal(reservations[3].Start) {
+		t.Errorf("a job outside must end by %v", latest)
+	}
+	job.Reservation = "disks"
+	if latest, _ := job.LatestEnd(reservations); !latest.Equal(reservations[3].End) {
+		t.Errorf("a job inside must end by %v", latest)
+	}
+}
+
+func FuzzWorkMark(f *testing.F) {
+	f.Add("id=abc of=8 most=-1 least=0.5")
+	f.Fuzz(func(t *testing.T, text string) {
+		if work := parseWork(text); work.PerGPU < 0 || work.Most < 0 || len(work.ID) > 32 {
+			t.Errorf("%+v", work)
+		}
+	})
+}

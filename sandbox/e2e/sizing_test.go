@@ -1,0 +1,120 @@
+package e2e
+
+import (
+	"strings"
+	"testing"
+)
+
+const oneGPUAuto = "policies=[{partition: gpu, one_gpu: auto}]"
+
+// lightJob reads its memory from a file, which is no part of what a job is known by.
+const lightJob = "gpuload --gap=95ms alloc=$(cat memory) busy=2s >/dev/null"
+
+func (r *rig) wantShards(job string, shards, restart int) {
+	r.t.Helper()
+	if report := r.report(job); report.Allocations[0].Share != float64(shards)/8 || report.Restart != restart {
+		r.t.Errorf("job %s had %v of a GPU at start %d:\n%s", job, report.Allocations[0].Share, report.Restart+1, r.read(job+".out"))
+	}
+}
+
+// learnLight runs the light job as often as it takes to be firm evidence.
+func (r *rig) learnLight() {
+	r.sh("echo 4G >memory")
+	var jobs []string
+	for range 3 {
+		jobs = append(jobs, r.submit("--requeue --gres=gpu:1", lightJob))
+	}
+	for _, job := range jobs {
+		r.finish(job, "COMPLETED")
+		r.wantShards(job, 8, 0)
+	}
+	r.awaitProfile("work", "firm=1")
+}
+
+func TestASweepLearnsFromItselfAndLosesNoTask(t *testing.T) {
+	r := start(t, set(oneGPUAuto))
+	array := r.submit("--requeue --gres=gpu:1 --array=1-4 --hold",
+		`gpuload --gap=95ms alloc=$((SLURM_ARRAY_TASK_ID == 4 ? 30 : 4))G busy=2s >/dev/null`)
+	r.sh("scontrol release %s_[1-2]", array)
+	r.await("smaller tasks", func() bool {
+		return !strings.Contains(r.sh("squeue --noheader --states=PENDING --Format=tres-per-node"), ":8")
+	})
+	r.sh("scontrol release %s_[3-4]", array)
+	r.awaitEmptyQueue()
+	for task, want := range map[string][2]int{"_1": {8, 0}, "_3": {1, 0}, "_4": {8, 1}} {
+		r.wantShards(array+task, want[0], want[1])
+	}
+	if states := r.sh("squeue --noheader --states=all --format=%%T --jobs=%s | sort -u", array); states != "COMPLETED" {
+		t.Errorf("the tasks are %s", states)
+	}
+	r.want(r.sh("cat *.out"), "starts again with 100% of a GPU")
+	r.wantNothingLeft()
+}
+
+func TestAShrunkJobThatOutgrowsItsShareIsNotShrunkAgain(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, set(oneGPUAuto))
+	r.learnLight()
+	for _, c := range []struct {
+		options, memory string
+		shards, restart int
+	}{{"--requeue", "4G", 1, 0}, {"--no-requeue", "4G", 8, 0}, {"--requeue", "30G", 8, 1}} {
+		r.sh("echo %s >memory", c.memory)
+		job := r.submit(c.options+" --gres=gpu:1", lightJob)
+		r.finish(job, "COMPLETED")
+		r.wantShards(job, c.shards, c.restart)
+	}
+	r.awaitProfile("work", "outgrew")
+	job := r.submit("--requeue --gres=gpu:1", lightJob)
+	r.finish(job, "COMPLETED")
+	r.wantShards(job, 8, 0)
+}
+
+func TestAShrunkJobNeedsNoAgent(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, set(oneGPUAuto, "agent_wait=2s"))
+	r.learnLight()
+	r.sh("cotenant-sandbox agent kill")
+	r.want(r.finish(r.submit("--requeue --gres=gpu:1", lightJob), "COMPLETED"), "goes back to the queue for 100% of a GPU")
+}
+
+func TestADryRunChangesNoJob(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, set("policies=[{partition: gpu, one_gpu: dry_run}]"))
+	r.learnLight()
+	r.sh("echo 30G >memory")
+	job := r.submit("--requeue --gres=gpu:1", lightJob)
+	r.finish(job, "COMPLETED")
+	r.wantShards(job, 8, 0)
+	var sizing struct {
+		DryRun struct {
+			Jobs, Shrunk int
+			TooSmall     int `json:"too_small"`
+		} `json:"dry_run"`
+	}
+	if r.decode(&sizing, "sizing"); sizing.DryRun.Jobs != 4 || sizing.DryRun.Shrunk != 1 || sizing.DryRun.TooSmall != 1 {
+		t.Errorf("%+v", sizing)
+	}
+}
+
+func TestAFirstRunStartsSmallAndGrows(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, set("policies=[{partition: gpu, first_run: 25%}]"))
+	fits, grows := r.submit("--requeue --gpu-share=auto", "gpuload alloc=4G"), r.submit("--requeue --gpu-share=auto", "gpuload alloc=30G")
+	r.finish(fits, "COMPLETED")
+	r.finish(grows, "COMPLETED")
+	r.wantShards(fits, 2, 0)
+	r.wantShards(grows, 4, 1)
+}
+
+// The job has 25 s of work, so beside its neighbour it needs 100 s. Slurm ends it within 90 s of a limit of one minute.
+func TestNoJobTimesOutBecauseOfANeighbour(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, oneGPU, set("policies=[{partition: gpu, one_gpu: 25%}]"))
+	r.sh(`(echo start_us,dur_us,kind; seq 0 5000 24995000 | sed 's/$/,5000,compute/') >work.csv`)
+	neighbour := r.submit("--gres=shard:6", "gpuload touch=up busy-until=never")
+	r.awaitFiles("up")
+	job := r.submit("--gres=gpu:1 --time=1", "gpuload replay=work.csv")
+	r.want(r.finish(job, "COMPLETED"), "time limit was raised from 0:01:00")
+	r.sh("scancel %s", neighbour)
+}
