@@ -2,6 +2,7 @@
 // These wrappers put it back. They leave an empty or unset LD_PRELOAD alone, since that is done on purpose.
 // All but system and popen can run after vfork, so they take no lock and allocate only on the stack.
 #include <dlfcn.h>
+#include <errno.h>
 #include <spawn.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -76,8 +77,19 @@ static const char *library_to_place(char *const *environment)
 	return listed_elsewhere || access(library, R_OK) ? NULL : library;
 }
 
+// drops_interposer is true of the job's environment less our variables, and of what `env -i` leaves.
+// Libraries run helpers such as ldconfig in environments of their own, which need not cost a guest its place.
+static bool drops_interposer(char *const *environment)
+{
+	bool is_the_jobs = *value_of(environment, "SLURM_JOB_ID=") || *value_of(environment, "CUDA_VISIBLE_DEVICES=") ||
+			   !strcmp(program_invocation_short_name, "env");
+	return is_the_jobs && !(*value_of(environment, PRELOAD) && *value_of(environment, "COTENANT_METER="));
+}
+
 static int start_with_interposer(const struct program *program, char *const *environment)
 {
+	if (*page_path() && drops_interposer(environment))
+		reclaim_all();
 	const char *list = value_of(environment, PRELOAD), *library = library_to_place(environment);
 	size_t count = 0;
 	while (library && environment[count])

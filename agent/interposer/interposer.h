@@ -224,7 +224,7 @@ CUresult finish_allocation(CUresult result, struct block block);
 CUresult finish_free(CUresult result, struct block block);
 
 // lending.c
-enum { CURRENT_DEVICE = -1 };
+enum { CURRENT_DEVICE = -1, EVERY_CARD = (1 << CARDS) - 1 };
 
 extern atomic_bool announcing;
 unsigned card_with(const struct page *job, const unsigned char uuid[16]);
@@ -249,6 +249,7 @@ struct reclaim {
 
 bool reclaim_retry(struct reclaim *wait);
 void reclaim_headroom(void);
+void reclaim_all(void);
 void reclaim_await_figures(struct page *job);
 uint64_t reclaimable(const struct page *job, unsigned cards);
 

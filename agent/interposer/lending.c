@@ -4,7 +4,7 @@
 
 #include "interposer.h"
 
-enum { DEVICES = 64, EVERY_CARD = (1 << CARDS) - 1 };
+enum { DEVICES = 64 };
 
 atomic_bool announcing;
 

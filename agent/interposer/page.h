@@ -138,6 +138,7 @@ struct page {
 	// Written by the job.
 	word reclaim_ns; // time spent waiting for the other side's memory
 	word reclaim_counted_at;
+	word left_meter; // it has started a program without the interposer
 	word idle_cards[SLOTS]; // for each process, a bit for each card on which it has no work and will announce any
 	word refused_at_launch; // one more than launches at the last refusal; 0 once an allocation or a clean exit has followed
 };

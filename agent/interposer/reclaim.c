@@ -1,9 +1,11 @@
 // An owner that needs memory which a guest holds asks for it, and waits until the guest has gone. A guest that finds
 // its memory taken waits in the same way, to be sent back to the queue. Neither needs the agent to stay alive: without
 // it the guest is ended by its own slurmstepd, and its epilog removes its folder.
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "interposer.h"
 
@@ -89,6 +91,33 @@ void reclaim_headroom(void)
 		return;
 	while (REAL(cuMemGetInfo_v2)(&available, &total) == CUDA_SUCCESS && available < page->headroom && ask_and_pause(&wait))
 		;
+}
+
+static void leave_meter(struct page *job)
+{
+	struct reclaim wait = {0};
+	if (job->magic != PAGE_MAGIC || !job->card_count || job->is_guest)
+		return;
+	job->left_meter = 1;
+	while (shared_among(job, EVERY_CARD) && pause_for_guest(job, &wait))
+		;
+}
+
+// reclaim_all comes before an owner starts a program without the interposer, which could not wait for memory.
+// It can run after vfork, so it takes no lock. Closing the file would drop the lock on a slot.
+void reclaim_all(void)
+{
+	if (page)
+		return leave_meter(page);
+	int file = open(page_path(), O_RDWR | O_CLOEXEC | O_NONBLOCK);
+	bool is_whole = file >= 0 && lseek(file, 0, SEEK_END) >= (off_t)sizeof *page;
+	struct page *job = is_whole ? mmap(NULL, sizeof *job, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : MAP_FAILED;
+	if (file >= 0 && !slot)
+		close(file);
+	if (job != MAP_FAILED) {
+		leave_meter(job);
+		munmap(job, sizeof *job);
+	}
 }
 
 // reclaim_await_figures waits, if the agent is away, until it is back or the guest has gone.

@@ -129,6 +129,7 @@ type layout struct {
 
 	reclaimNs        atomic.Uint64
 	reclaimCountedAt atomic.Uint64
+	leftMeter        atomic.Uint64
 	idleCards        [Slots]atomic.Uint64
 	refusedAtLaunch  atomic.Uint64
 }

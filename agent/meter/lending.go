@@ -86,6 +86,12 @@ func (p *Page) Reclaiming() (waited time.Duration) {
 	return waited
 }
 
+// HasLeft tells whether an owner has started a program without the interposer, which could not make a guest yield.
+func (p *Page) HasLeft() (left bool) {
+	err := p.access(func(l *layout) { left = l.leftMeter.Load() != 0 })
+	return left || err != nil
+}
+
 func (s Settings) writeLending(l *layout) {
 	var count uint64
 	for i, uuid := range s.Cards {

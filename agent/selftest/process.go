@@ -31,6 +31,7 @@ type line struct {
 	SMs           int     `json:"sms"`
 	Bytes         uint64  `json:"bytes"`
 	TotalBytes    uint64  `json:"total_bytes"`
+	FreeBytes     uint64  `json:"free_bytes"`
 	Launched      uint64  `json:"launched"`
 	Speed         float64 `json:"speed"`
 	Ns            float64 `json:"ns"`
@@ -213,9 +214,12 @@ func (p *process) wait() error {
 	}
 }
 
+// letGo ends the process's wait for untilStopped.
+func (p *process) letGo() { _ = os.WriteFile(p.stopFile, nil, 0o600) } // failing that, it is killed in the end
+
 // stop asks the process to end, and says how it did.
 func (p *process) stop() error {
-	_ = os.WriteFile(p.stopFile, nil, 0o600) // failing that, it is killed
+	p.letGo()
 	_ = p.input.Close()
 	select {
 	case <-p.ended:

@@ -73,7 +73,7 @@ type check struct {
 // Harmful checks come last, so that they spoil no measurement.
 func allChecks(jobs bool) []check {
 	if jobs {
-		return slices.Concat(jobChecks, trainingChecks, stockChecks)
+		return slices.Concat(jobChecks, guestChecks, trainingChecks, stockChecks)
 	}
 	return slices.Concat(nvmlChecks, cudaChecks, interposerChecks, timesliceChecks, mpsChecks, migChecks,
 		torchChecks, otherFrameworkChecks, faultChecks, parkingChecks)

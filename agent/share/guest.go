@@ -18,6 +18,7 @@ const (
 	Unwelcome   Departure = "unwelcome"    // its GPU, or a job that holds it, hosts no guests
 	MemoryTaken Departure = "memory"       // an owner needed the memory
 	Starved     Departure = "starved"      // the owners left it next to no time
+	Overstayed  Departure = "overstayed"   // its kernels were too long to yield
 	Escaped     Departure = "escaped"      // it used the GPU without the interposer
 	Unwatched   Departure = "unwatched"    // the agent or the driver did not answer
 )
@@ -30,6 +31,7 @@ func (d Departure) Why() string {
 		Unwelcome:   "its GPU, or a job that holds it, can host no guest",
 		MemoryTaken: "the GPU's owner needed the memory",
 		Starved:     "the GPU's owners left it next to no time",
+		Overstayed:  "its kernels or graphs ran on for too long after the GPU's owner came back",
 		Escaped:     "it used the GPU without cotenant's interposer, and so could not yield to the GPU's owners",
 		Unwatched:   "the agent on its node, or the driver, did not answer",
 	}[d]

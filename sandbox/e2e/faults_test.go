@@ -288,17 +288,23 @@ func (r *rig) wantAStartingJobSpared(restartAgent func()) {
 	}
 }
 
-// underFire runs jobs of every mode, in batches, and calls fault between them.
-func (r *rig) underFire(count int, fault func(random *rand.Rand, submitted int)) {
+// underFire runs jobs of every mode, in batches, and calls fault between them. One in guestsIn is a guest, unless that is 0.
+func (r *rig) underFire(count, guestsIn int, fault func(random *rand.Rand, submitted int)) {
 	random := rand.New(rand.NewPCG(4, 5))
 	var jobs []string
 	for len(jobs) < count {
 		options := fmt.Sprintf("--gres=shard:%d --gpu-mode=%s", 1+random.IntN(2), everyMode[random.IntN(3)])
+		if guestsIn > 0 && len(jobs)%guestsIn == 0 {
+			options = "--gpu-guest=10G"
+		}
 		jobs = append(jobs, r.submit(options, "gpuload alloc=8G busy=20ms && ! gpuload alloc=21G"))
 		fault(random, len(jobs))
 		if len(jobs)%20 == 0 {
-			r.await("a shorter queue", func() bool { return len(strings.Fields(r.sh("squeue -ho %i"))) < 30 })
+			r.await("a shorter queue", func() bool { return len(strings.Fields(r.sh("squeue -ho %i,%b | sed -E '/guest|nic/d'"))) < 30 })
 		}
+	}
+	if guestsIn > 0 {
+		r.hurryGuests()
 	}
 	r.awaitEmptyQueue()
 	if completed := strings.Count(r.sh("squeue -h -t all -o %T"), "COMPLETED"); completed != count {
@@ -310,7 +316,7 @@ func (r *rig) underFire(count int, fault func(random *rand.Rand, submitted int))
 
 func TestAgentKilledAtRandomUnderLoad(t *testing.T) {
 	r := start(t, mixedNode, set("agent_wait=2m"), slurmConf("MinJobAge=3600"))
-	r.underFire(60, func(random *rand.Rand, _ int) {
+	r.underFire(60, 0, func(random *rand.Rand, _ int) {
 		time.Sleep(time.Duration(random.IntN(300)) * time.Millisecond) // it chooses the moment, and waits for nothing
 		if random.IntN(2) == 0 {
 			r.restartAgents()
@@ -324,9 +330,10 @@ func TestSoak(t *testing.T) {
 	if count == 0 {
 		t.Skip("this is for make soak")
 	}
-	r := start(t, mixedNode, set("agent_wait=2m"), slurmConf("MinJobAge=86400", "MaxJobCount=100000"))
+	r := start(t, mixedNode, withGuests, set("agent_wait=2m"), slurmConf("MinJobAge=86400", "MaxJobCount=100000"))
 	node := r.NodeNames[0]
 	measure := func() (resident uint64, files int) {
+		r.hurryGuests()
 		r.wantNothingLeft()
 		agent, err := procfs.NewProc(r.PID(cluster.AgentName(node)))
 		must(t, err)
@@ -338,7 +345,7 @@ func TestSoak(t *testing.T) {
 	}
 	var earlyMemory uint64
 	var earlyFiles int
-	r.underFire(count, func(random *rand.Rand, submitted int) {
+	r.underFire(count, 20, func(random *rand.Rand, submitted int) {
 		switch dice := random.IntN(200); {
 		case submitted == 2*count/5:
 			earlyMemory, earlyFiles = measure()

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"fmt"
-	"os"
 	"regexp"
 	"strconv"
 	"strings"
@@ -42,6 +41,19 @@ func (r *rig) finishGuest(guest string) {
 	r.finish(guest, "COMPLETED")
 }
 
+// hurryGuests waits for an empty queue, and spares the guests in it their pauses after a requeue.
+func (r *rig) hurryGuests() {
+	r.t.Helper()
+	for queue := r.sh("squeue -ho %i"); queue != ""; {
+		before := queue
+		r.await("a job's end", func() bool {
+			_, _ = r.try(`squeue -ho '%i %r' | awk '$2 == "BeginTime" { print $1 }' | xargs -rI{} scontrol update JobId={} StartTime=now`)
+			queue = r.sh("squeue -ho %i")
+			return len(queue) < len(before)
+		})
+	}
+}
+
 func TestAGuestUsesAHeldGPUUntilItsOwnerNeedsIt(t *testing.T) {
 	r := start(t, oneGPU, set("policies=[{partition: gpu, guests: true}]"))
 	owner := r.submit("--gres=gpu:1", "gpuload info touch=up wait=look info wait=take alloc=78G busy=10ms touch=taken wait=done")
@@ -69,24 +81,23 @@ func TestAGuestUsesAHeldGPUUntilItsOwnerNeedsIt(t *testing.T) {
 	r.wantNothingLeft()
 }
 
-func needThorough(t *testing.T) {
-	if os.Getenv("COTENANT_THOROUGH") == "" {
-		t.Skip("this is for make test-thorough")
-	}
-}
+// unseenByInterposer runs gpuload with no interposer, and no sign of that beforehand.
+const unseenByInterposer = "LD_PRELOAD=libm.so.6 COTENANT_PRELOAD= gpuload"
 
 func TestOwnersThatStartLaterComeBeforeAGuest(t *testing.T) {
-	needThorough(t)
+	onlyIfThorough(t)
 	r := start(t, oneGPU, withGuests)
 	for name, c := range map[string]struct {
 		options, script string
 		why             share.Departure
 	}{
-		"whole":      {"--gres=gpu:1", "gpuload alloc=78G", share.MemoryTaken},
-		"shares":     {"--gres=shard:8", "srun gpuload alloc=75G", share.MemoryTaken},
-		"MPS":        {"--gres=shard:8 --gpu-mode=mps", "gpuload alloc=75G", share.Unwelcome},
-		"opted out":  {"--gres=gpu:1 --gpu-alone", "gpuload alloc=78G", share.Unwelcome},
-		"not hooked": {"--gres=gpu:1", "env -u LD_PRELOAD gpuload idle=3s alloc=78G", share.Unwelcome},
+		"whole":          {"--gres=gpu:1", "gpuload alloc=78G", share.MemoryTaken},
+		"shares":         {"--gres=shard:8", "srun gpuload alloc=75G", share.MemoryTaken},
+		"MPS":            {"--gres=shard:8 --gpu-mode=mps", "gpuload alloc=75G", share.Unwelcome},
+		"opted out":      {"--gres=gpu:1 --gpu-alone", "gpuload alloc=78G", share.Unwelcome},
+		"unset":          {"--gres=gpu:1", "unset LD_PRELOAD; gpuload alloc=78G", share.Unwelcome},
+		"env -i":         {"--gres=gpu:1", "env -i LD_LIBRARY_PATH=$LD_LIBRARY_PATH $(which gpuload) alloc=78G", share.Unwelcome},
+		"as a container": {"--gres=gpu:1", unseenByInterposer + " idle=3s alloc=78G", share.Unwelcome},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := r.in(t)
@@ -100,7 +111,7 @@ func TestOwnersThatStartLaterComeBeforeAGuest(t *testing.T) {
 }
 
 func TestAGuestGoesWithoutTheAgent(t *testing.T) {
-	needThorough(t)
+	onlyIfThorough(t)
 	r := start(t, oneGPU, withGuests)
 	for name, signal := range map[string]syscall.Signal{"dead": syscall.SIGKILL, "hung": syscall.SIGSTOP} {
 		for _, later := range []bool{false, true} {
@@ -132,7 +143,7 @@ func TestAGuestGoesWithoutTheAgent(t *testing.T) {
 }
 
 func TestAGuestWithoutTheInterposerIsHeld(t *testing.T) {
-	needThorough(t)
+	onlyIfThorough(t)
 	r := start(t, oneGPU, withGuests)
 	owner := r.submit("--gres=gpu:1", "gpuload --gap=50ms touch=up busy-until=done")
 	r.awaitFiles("up")
@@ -145,8 +156,17 @@ func TestAGuestWithoutTheInterposerIsHeld(t *testing.T) {
 	r.finish(owner, "COMPLETED")
 }
 
+func TestAGuestWhoseKernelNeverEndsIsSentAway(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, oneGPU, withGuests)
+	guest := r.submit("--gpu-guest=1G", "gpuload --kernel=1h busy=1ms")
+	r.await("the guest's kernel", func() bool { return r.gpus()[0].Guests.GPUSeconds > 0 })
+	r.submit("--gres=gpu:1", "gpuload --burst=300ms --gap=700ms busy-until=never")
+	r.awaitRequeue(guest, share.Overstayed)
+}
+
 func TestAStarvedGuestIsSteeredToAnIdleGPU(t *testing.T) {
-	needThorough(t)
+	onlyIfThorough(t)
 	r := start(t, withGuests, set("guests.starved_after=3s"))
 	idle := r.submit("--gres=gpu:2", "gpuload --device=1 touch=up wait=done & gpuload wait=work busy-until=done; wait")
 	r.awaitFiles("up")
@@ -164,7 +184,7 @@ func TestAStarvedGuestIsSteeredToAnIdleGPU(t *testing.T) {
 }
 
 func TestGuestsInEveryFormOfJob(t *testing.T) {
-	needThorough(t)
+	onlyIfThorough(t)
 	r := start(t, oneGPU, withGuests, slurmConf("JobRequeue=0"))
 	takeAll := func() { r.finish(r.submit("--gres=gpu:1", "gpuload alloc=78G"), "COMPLETED") }
 

@@ -100,3 +100,47 @@ func TestAgentKilledAtEveryStep(t *testing.T) {
 		})
 	}
 }
+
+// TestAgentKilledAtEveryStepOfAGuest does the same for a guest, and an owner that comes later and takes its memory.
+func TestAgentKilledAtEveryStepOfAGuest(t *testing.T) {
+	if os.Getenv("COTENANT_KILLS") == "" {
+		t.Skip("this is for make test-kills")
+	}
+	r := start(t, oneGPU, withGuests, set("agent_wait=2m", "guests.grace=1s"), slurmConf("MinJobAge=3600")).as(alice)
+	agent, tried := cluster.AgentName(r.NodeNames[0]), map[string]bool{}
+	for {
+		stop := r.killAtNewStep(tried)
+		killedOr := func(what string, done func() bool) {
+			r.await("the kill, or "+what, func() bool { return r.PID(agent) == 0 || done() })
+		}
+		guest := r.submit("--gpu-guest=11G", guestScript)
+		killedOr("the guest's start", func() bool { return strings.Contains(r.read(guest+".out"), "touch") })
+		owner := r.submit("--gres=gpu:1", "gpuload alloc=78G busy=20ms")
+		killedOr("the end of both runs", func() bool {
+			left, _ := os.ReadDir(r.RunDir(r.NodeNames[0]) + "/jobs")
+			return r.field(owner, "State") == "COMPLETED" && len(left) == 0
+		})
+		step := stop()
+		if step != "" {
+			tried[step] = true
+			t.Logf("jobs %s and %s: %s", guest, owner, step)
+			// In turn, the owner meets no agent, and one that is taking the guest up again.
+			if len(tried)%2 == 0 {
+				r.finish(owner, "COMPLETED")
+			}
+			r.restartAgents()
+		}
+		r.finish(owner, "COMPLETED")
+		r.touch(guest + ".done")
+		r.as(0).hurryGuests()
+		r.want(r.finish(guest, "COMPLETED"), "busy-until")
+		r.wantNothingLeft()
+		if step == "" {
+			break
+		}
+	}
+	t.Logf("killed at %d steps", len(tried))
+	if len(tried) < 10 {
+		t.Error("strace missed some")
+	}
+}

@@ -10,6 +10,8 @@ const (
 	Queue = 2 * time.Millisecond
 	// Budget is the part of the owners' time that a guest may cost them.
 	Budget = 0.015
+	// Debt is the most that a guest may have cost the owners and not yet paid for. Only kernels of about that length reach it.
+	Debt = time.Second
 	// savings is for how long an unused budget is kept.
 	savings = 500 * time.Millisecond
 	// switches covers the GPU's switches to the owner and back.
@@ -40,6 +42,8 @@ type Turns struct {
 type Verdict struct {
 	Run  bool
 	Lost time.Duration // by the owners since the last moment, at most
+	// Overstays says that the guest is past its Debt. Holding its launches does not help the owners, so it must go.
+	Overstays bool
 	// Soon is when to look again, if that is due before anything happens; 0 otherwise.
 	Soon time.Duration
 }
@@ -57,6 +61,7 @@ func (t *Turns) Step(m Moment) (v Verdict) {
 	t.paidUntil = max(t.paidUntil, m.Now-savings) + time.Duration(float64(v.Lost)/Budget)
 	t.overlap, t.last = wanted && m.GuestBusy, m.Now
 	v.Run = !wanted && m.Now >= t.paidUntil
+	v.Overstays = float64(t.paidUntil-m.Now)*Budget > float64(Debt)
 	if t.overlap {
 		v.Soon = closeLook
 	} else if !v.Run && !m.OwnersBusy {

@@ -36,6 +36,8 @@ type Account struct {
 	Gained  time.Duration // It had, and the GPU had owners.
 	Held    time.Duration // It wanted to launch, and might not.
 	Lost    time.Duration // by the owners, at most
+
+	Overstayed bool // Its kernels ran on for too long after an owner's launch.
 }
 
 type owner struct {
@@ -202,6 +204,7 @@ func (r *Relay) step() (pause time.Duration) {
 	}
 
 	verdict := v.turns.Step(moment)
+	v.account.Overstayed = v.account.Overstayed || verdict.Overstays
 	runs := verdict.Run && !v.barred && r.bell != nil
 	if runs && !v.invited { // The guest is let go only once the owners know to ring.
 		v.invited = true

@@ -112,7 +112,11 @@ func (s *session) runGroup(ctx context.Context, g group, limit time.Duration) bo
 			s.recordMissing(g, selftest.Skipped, s.slurmMissing)
 			return false
 		}
-		wrapper = append(s.sandbox(g.name, s.slurmFlags, fmt.Sprint("--stock=", g.name == "stock")), "sh", "-c", afterJobs, "sh")
+		flags := []string{fmt.Sprint("--stock=", g.name == "stock")}
+		if g.name == "guests" {
+			flags = append(flags, "--set=policies=[{partition: gpu, guests: true, guests_opt_out: true}]")
+		}
+		wrapper = append(s.sandbox(g.name, s.slurmFlags, flags...), "sh", "-c", afterJobs, "sh")
 		arguments = append(arguments, "--jobs")
 	}
 	var part *selftest.Report

@@ -224,8 +224,8 @@ func (h *host) survey(processes map[int]uint64) survey {
 
 // ownersCanHost needs h.mu.
 func (h *host) ownersCanHost() bool {
-	for _, o := range h.owners {
-		if !o.canHost {
+	for j, o := range h.owners {
+		if !o.canHost || j.Page().HasLeft() {
 			return false
 		}
 	}

@@ -73,6 +73,8 @@ func (h *host) judge(v *visit, processes map[int]uint64, footprint uint64) (paus
 		h.sendAway(share.Unwelcome, settings.Grace)
 	case h.relay.MemoryIsWanted(), len(h.owners) > 0 && s.guestBytes > 0 && guestrule.Crowds(s.free):
 		h.sendAway(share.MemoryTaken, settings.Grace)
+	case account.Overstayed:
+		h.sendAway(share.Overstayed, settings.Grace)
 	case v.hunger.Add(account.Elapsed, account.Held, settings.StarvedAfter):
 		h.sendAway(share.Starved, settings.Grace)
 	}
