@@ -61,6 +61,7 @@ func TestAGuestUsesAHeldGPUUntilItsOwnerNeedsIt(t *testing.T) {
 	guest := r.guest()
 	r.want(r.sh("scontrol --details show node"), "GresUsed=gpu:a100-80gb:1(IDX:0),shard:a100-80gb:0")
 	r.await("the guest's gain", func() bool { return r.gpus()[0].Guests.GainedSeconds > 0.2 })
+	r.want(r.sh("cotenant status"), "guests have gained")
 	r.want(r.sh("cotenant doctor"), "Slurm counts them as gres/")
 	r.refused("sbatch --gres=gpu:1 --gpu-alone --wrap=true", "--gpu-alone is not allowed")
 
@@ -168,7 +169,9 @@ func TestAGuestWhoseKernelNeverEndsIsSentAway(t *testing.T) {
 func TestAStarvedGuestIsSteeredToAnIdleGPU(t *testing.T) {
 	onlyIfThorough(t)
 	r := start(t, withGuests, set("guests.starved_after=3s"))
-	idle := r.submit("--gres=gpu:2", "gpuload --device=1 touch=up wait=done & gpuload wait=work busy-until=done; wait")
+	gpus := r.gpus()
+	idle := r.submit("--gres=gpu:2", fmt.Sprintf(`CUDA_VISIBLE_DEVICES=%s gpuload touch=up wait=done &
+CUDA_VISIBLE_DEVICES=%s gpuload wait=work busy-until=done; wait`, gpus[1].UUID, gpus[0].UUID))
 	r.awaitFiles("up")
 	guest := r.guest()
 	r.touch("work")
