@@ -95,8 +95,8 @@ func (n *Node) admit(ctx context.Context, id uint32, options share.Options) (*ro
 	j.Gather = slurm.Client{BinDir: j.Settings.SlurmBinDir}.GatherCommand(job)
 	j.SlurmCPUs = cpuset.New(job.CPUs...).String()
 	if padded > 0 {
-		j.Note(share.NoteMode, "Slurm counts %d shards for the job instead of %d. "+
-			"That moved it off a GPU whose last shards held no MIG instance.", padded, job.GPUs[0].Count)
+		j.Note(share.NoteMode, "Slurm shows %d shards for the job, which asked for %d. "+
+			"Its first GPU had no room for a MIG instance, and the larger count made Slurm choose another.", padded, job.GPUs[0].Count)
 	}
 
 	// The folder holds what an agent with no record of the job needs to pick it up as it was.

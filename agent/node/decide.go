@@ -44,7 +44,7 @@ func (n *Node) decide(j *roster.Job, in arrival) error {
 		return limitGuest(j, badOption)
 	case j.Settings.ObserveOnly || in.earlier == share.Observed:
 		if j.HoldsShare() {
-			setMode(j, 0, share.Observed, "observe_only is set: no limits are in force")
+			setMode(j, 0, share.Observed, "this site only records jobs, and sets no limits (observe_only)")
 		}
 		return nil
 	case in.rival != 0:
@@ -65,7 +65,7 @@ func (n *Node) decide(j *roster.Job, in arrival) error {
 	case badOption != nil:
 		return badOption
 	case j.Card().Lost.Load():
-		return fmt.Errorf("the job's GPU, %s, has fallen off the bus. Submit again with --exclude=%s, and tell your admin",
+		return fmt.Errorf("the job's GPU, %s, has failed, and the driver no longer finds it. Submit again with --exclude=%s, and tell your admin",
 			j.Card().GRES.File, n.Name)
 	default:
 		return n.limitShare(j, in)
@@ -127,8 +127,8 @@ func adviceIn(marks slurm.Marks) *moderule.Advice {
 func memoryLimit(a share.Allocation, memory share.Memory) (uint64, error) {
 	limit := memory.Limit(a.Count, a.CountPerGPU)
 	if limit == 0 {
-		return 0, fmt.Errorf("%d of this GPU's %d shares is too little memory for a CUDA context: ask for at least --gres=%s:%d",
-			a.Count, a.CountPerGPU, a.GRES, memory.CountFor(share.MiB, a.CountPerGPU))
+		return 0, fmt.Errorf("--gres=%s:%d is too little memory for a CUDA context: ask for at least --gres=%[1]s:%[3]d",
+			a.GRES, a.Count, memory.CountFor(share.MiB, a.CountPerGPU))
 	}
 	return limit, nil
 }

@@ -56,7 +56,7 @@ func TestAJobHearsOfANeighbourThatWasNotHeld(t *testing.T) {
 			if c.cause == share.CauseOverCap {
 				r.await("the neighbour to hear of its cap", func() bool { return r.hasNote(neighbour, "applied to each of its processes") })
 			}
-			if lines := r.ask(api.Request{Op: api.StepEnd, JobID: victim, Batch: true}).Lines; !strings.Contains(fmt.Sprint(lines), "points short") {
+			if lines := r.ask(api.Request{Op: api.StepEnd, JobID: victim, Batch: true}).Lines; !strings.Contains(fmt.Sprint(lines), "where it was promised") {
 				t.Error(lines)
 			}
 		})

@@ -57,7 +57,7 @@ func (s *Shortfall) Why() string {
 		CauseNotHeld:      neighbour + " could not be held to its share",
 		CauseNoInterposer: neighbour + " used the GPU without cotenant's interposer",
 		CauseOtherMode:    neighbour + " ran in another mode or outside this job's MPS server, where nothing divides the time by share",
-		CauseOverCap:      neighbour + " could take more threads than its share, by a raised cap or by processes that each had the whole cap",
+		CauseOverCap:      neighbour + " could take more compute than its share, since its cap was raised or each of its processes had all of that cap",
 		CauseStranger:     "a process that belongs to no job used the GPU",
 		CauseAgentDown:    "the agent on the node was down while a neighbour used the GPU",
 	}[s.Cause]
@@ -74,8 +74,8 @@ func (s *Shortfall) HowMuch() string {
 	}
 	estimate := "estimate"
 	if s.Cause == CauseOverCap {
-		estimate += ", if the neighbour kept all its threads busy"
+		estimate += ", if the neighbour used all that it could"
 	}
-	return fmt.Sprintf("it ran at %s of its speed alone, %.0f points short of the promised %s (%s).",
-		FormatPercent(s.Got.Mean), 100*max(s.Promised-s.Got.Mean, 0), FormatPercent(s.Promised), estimate)
+	return fmt.Sprintf("it ran at %s of its speed alone, where it was promised %s (%s).",
+		FormatPercent(s.Got.Mean), FormatPercent(s.Promised), estimate)
 }

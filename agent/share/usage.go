@@ -19,6 +19,9 @@ type Sample struct {
 	Watts     *float64 `json:"watts"` // an estimate
 	CPUCores  *float64 `json:"cpu_cores"`
 	RSS       *float64 `json:"rss_bytes"`
+
+	// GPUAllocated is the part of GPUMemory that counts towards a share's limit, which leaves out its CUDA context. It is not stored.
+	GPUAllocated *float64 `json:"gpu_allocated_bytes"`
 }
 
 // Stat sums up one series of samples.

@@ -39,19 +39,28 @@ var quotaScopes = map[string]Scope{
 	"MaxJobs": PerUser, "MaxJobsPU": PerUser, "MaxJobsPA": PerAccount, "GrpJobs": PerGroup,
 }
 
-// Defaults gives the account and QOS of a user's job that names neither.
-func (c Client) Defaults(ctx context.Context, user string) (account, qos string, err error) {
+// Membership is a user's place in an account.
+type Membership struct {
+	Account, DefaultQOS string
+	IsDefault           bool
+	QOS                 []string // all that its jobs may have
+}
+
+// Memberships lists a user's accounts.
+func (c Client) Memberships(ctx context.Context, user string) (memberships []Membership, err error) {
 	text, err := c.run(ctx, "sacctmgr", "--noheader", "--parsable2", "show", "user", "withassoc",
 		"where", "names="+user, "format=DefaultAccount,Account,DefaultQOS,QOS")
 	for line := range strings.Lines(text) {
-		if cells := strings.Split(strings.TrimSpace(line), "|"); len(cells) == 4 && cells[0] == cells[1] {
-			if strings.Contains(cells[3], ",") {
-				cells[3] = "normal"
+		if cells := strings.Split(strings.TrimSpace(line), "|"); len(cells) == 4 {
+			m := Membership{Account: cells[1], IsDefault: cells[0] == cells[1], DefaultQOS: cells[2], QOS: strings.Split(cells[3], ",")}
+			if len(m.QOS) == 1 {
+				m.DefaultQOS = cmp.Or(m.DefaultQOS, m.QOS[0])
 			}
-			return cells[0], cmp.Or(cells[2], cells[3]), nil
+			m.DefaultQOS = cmp.Or(m.DefaultQOS, "normal")
+			memberships = append(memberships, m)
 		}
 	}
-	return "", "", err
+	return memberships, err
 }
 
 // Quotas lists the limits that could hold back a user's job in an account: those of every QOS, of the

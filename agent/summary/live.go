@@ -29,6 +29,7 @@ func (l *Live) fields(t *tuple) {
 	optionalNumber(t, &l.Recent.CPUCores, one)
 	optionalNumber(t, &l.Recent.RSS, mib)
 	optionalNumber(t, &l.MIGStart, one)
+	optionalNumber(t, &l.Recent.GPUAllocated, mib)
 }
 
 func (l Live) mark() string {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"os"
 	"os/user"
 	"strconv"
@@ -33,8 +34,13 @@ with it, and your QOS and account allow it.`,
 				return err
 			}
 			asker.User, asker.Account, asker.QOS = ownName(), strings.ToLower(asker.Account), strings.ToLower(asker.QOS)
-			if err := cluster.Complete(cmd.Context(), &asker); err != nil {
+			if err = cluster.Identify(cmd.Context(), &asker); err == nil {
+				err = cluster.ReadLimits(cmd.Context(), &asker)
+			}
+			if errors.Is(err, overview.ErrNoLimits) {
 				complain(cmd.ErrOrStderr(), err.Error())
+			} else if err != nil {
+				return err
 			}
 			avail, err := cluster.Avail(asker, partitions)
 			if err != nil {

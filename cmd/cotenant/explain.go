@@ -102,7 +102,7 @@ func (e *explanation) addWait(ctx context.Context, source *fleet.Source, job slu
 		return err
 	}
 	asker := overview.Asker{User: job.User, Account: job.Account, QOS: job.QOS}
-	if err := cluster.Complete(ctx, &asker); err != nil {
+	if err := cluster.ReadLimits(ctx, &asker); err != nil {
 		source.Warn(err.Error())
 	}
 	excluded, err := slurm.Client{BinDir: source.Site.SlurmBinDir}.ExclusionOf(ctx, job.JobID)

@@ -18,7 +18,7 @@ func TestAShortfallReachesALoginNode(t *testing.T) {
 	unknown.AddNote(share.NoteShortfall, "")
 	fleettest.NewHost(t).Sacct(fleettest.Row(known), fleettest.Row(unknown), fleettest.Row(quarterRun(3, share.Timeslice, 0.5)))
 
-	out := printed(t, "report 1", "not in force: a neighbour, job 67108863, used", "For 40 s it ran at 10% of its speed alone, 15 points short of the promised 25%")
+	out := printed(t, "report 1", "not in force: a neighbour, job 67108863, used", "For 40 s it ran at 10% of its speed alone, where it was promised 25%")
 	if strings.Contains(out, "is guaranteed 25%") {
 		t.Error(out)
 	}

@@ -25,6 +25,8 @@ type Holder struct {
 	CPUs        int      `json:"cpus"`
 	IdleSeconds *float64 `json:"idle_seconds"` // as of AgeSeconds ago
 	AgeSeconds  *float64 `json:"age_seconds"`
+
+	counted *float64 // the part of MemoryUsed that counts towards MemoryHeld
 }
 
 // Idle lists the jobs whose GPUs were measured to do nothing, apart from those that cannot be measured.
@@ -51,7 +53,7 @@ func NewIdle(status Status, atLeast time.Duration) Idle {
 			at, index[place{job.JobID, node}] = len(holders), len(holders)
 			holders = append(holders, Holder{
 				JobID: job.JobID, DisplayID: job.DisplayID, Name: job.Name, User: job.User, Account: job.Account,
-				Node: node, CPUs: job.CPUs, MemoryUsed: sample(job).GPUMemory, AgeSeconds: job.AgeSeconds,
+				Node: node, CPUs: job.CPUs, MemoryUsed: sample(job).GPUMemory, AgeSeconds: job.AgeSeconds, counted: countedMemory(job),
 			})
 			if sample(job).GPUBusy != nil {
 				holders[at].IdleSeconds = new(job.IdleSeconds)
@@ -86,7 +88,7 @@ func (i Idle) Draw(s *text.Screen) {
 	for _, job := range i.Idle {
 		rows = append(rows, []string{
 			text.Word(job.DisplayID), text.Cut(text.Word(job.Name), 24), text.Word(job.User), text.Word(job.Node),
-			s.Paint(text.Red, text.Clock(*job.IdleSeconds)), exact(job.GPUs), usedOf(job.MemoryUsed, job.MemoryHeld), fmt.Sprint(job.CPUs),
+			s.Paint(text.Red, text.Clock(*job.IdleSeconds)), exact(job.GPUs), usedOf(job.counted, job.MemoryHeld), fmt.Sprint(job.CPUs),
 			text.Or(job.AgeSeconds, age),
 		})
 	}

@@ -135,6 +135,14 @@ func sample(job share.JobStatus) share.Sample {
 	return *job.Now
 }
 
+// countedMemory is what to set beside a job's limit. With its CUDA context, a job that had filled its share would seem to be past it.
+func countedMemory(job share.JobStatus) *float64 {
+	if now := sample(job); job.MemoryLimit != nil && now.GPUAllocated != nil {
+		return now.GPUAllocated
+	}
+	return sample(job).GPUMemory
+}
+
 // Draw lays out a table of GPUs, their MIG instances, and a table of jobs.
 func (st Status) Draw(s *text.Screen) {
 	var gpus, jobs [][]string
@@ -175,7 +183,7 @@ func (st Status) Draw(s *text.Screen) {
 func (st Status) drawFootnote(s *text.Screen) {
 	if st.IsThroughSlurm() {
 		s.Line("")
-		s.Line("%s", s.Paint(text.Dim, "Age is the time since the node sent the figures. A - is a figure that has not come, or that you may not see."))
+		s.Line("%s", s.Paint(text.Dim, "Age is the time since the node sent the figures. A dash stands for one that has not come, or that you may not see."))
 	}
 }
 
@@ -204,7 +212,7 @@ func (st Status) jobCells(s *text.Screen, job share.JobStatus, gauges bool) []st
 	}
 	return []string{
 		text.Word(job.DisplayID), text.Cut(text.Word(job.Name), 16), text.Word(job.User), held, limitOf(job.Allocation), busy,
-		usedOf(now.GPUMemory, fleet.MemoryHeld(job.Allocation)),
+		usedOf(countedMemory(job), fleet.MemoryHeld(job.Allocation)),
 		fmt.Sprintf("%s of %d", text.Or(now.CPUCores, func(cores float64) string { return fmt.Sprintf("%.1f", cores) }), job.CPUs),
 		text.Or(job.AgeSeconds, age), text.Clock(max(st.Time.Sub(job.Start).Seconds(), 0)),
 	}
@@ -263,15 +271,15 @@ func (st Status) DrawTop(s *text.Screen, history History) {
 		if i > 0 {
 			s.Line("")
 		}
-		s.Line("%s  %s  %s  %s held  %s", s.Paint(text.Bold, gpuName(gpu)), text.Word(gpu.Name),
-			s.Paint(text.Cyan, text.Word(gpu.Mode)), text.Or(gpu.Held, text.Percent), text.Or(gpu.Watts, watts))
-		var trend strings.Builder
-		for _, busy := range history[gpu.UUID] {
-			trend.WriteString(text.Spark(busy))
+		power := ""
+		if gpu.Watts != nil {
+			power = watts(*gpu.Watts)
 		}
-		memory := float64(gpu.MemoryBytes)
-		s.Line("busy %s %5s   memory %s %s  %s", s.Gauge(gpu.Busy, 10, text.Green), text.Or(gpu.Busy, text.Percent),
-			s.Gauge(ratio(gpu.MemoryUsed, &memory), 10, text.Cyan), usedOf(gpu.MemoryUsed, memory), s.Paint(text.Green, trend.String()))
+		s.Line("%s  %s  %s  %s held  %s", s.Paint(text.Bold, gpuName(gpu)), text.Word(gpu.Name),
+			s.Paint(text.Cyan, text.Word(gpu.Mode)), text.Or(gpu.Held, text.Percent), power)
+		if gpu.Busy != nil || gpu.MemoryUsed != nil {
+			drawLoad(s, gpu, history[gpu.UUID])
+		}
 		if layout := migLayout(s, gpu); layout != "" {
 			s.Line("%s", layout)
 		}
@@ -296,4 +304,14 @@ func (st Status) DrawTop(s *text.Screen, history History) {
 		s.Table(append([]string{"Node"}, jobHeadings[:4]...), rows)
 	}
 	st.drawFootnote(s)
+}
+
+func drawLoad(s *text.Screen, gpu share.GPUStatus, recent []*float64) {
+	var trend strings.Builder
+	for _, busy := range recent {
+		trend.WriteString(text.Spark(busy))
+	}
+	memory := float64(gpu.MemoryBytes)
+	s.Line("busy %s %5s   memory %s %s  %s", s.Gauge(gpu.Busy, 10, text.Green), text.Or(gpu.Busy, text.Percent),
+		s.Gauge(ratio(gpu.MemoryUsed, &memory), 10, text.Cyan), usedOf(gpu.MemoryUsed, memory), s.Paint(text.Green, trend.String()))
 }

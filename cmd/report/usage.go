@@ -18,7 +18,7 @@ const (
 
 // busySources name who measured a job, where that was not cotenant's own library inside it.
 var busySources = map[string]string{
-	"nvml": ", by the driver's samples", "gpm": ", by the driver's samples", "sacct": ", by Slurm's accounting", "jobstats": ", by jobstats",
+	"nvml": ", by the driver's samples", "gpm": ", by the driver's samples", "sacct": " at its busiest, by Slurm's accounting", "jobstats": ", by jobstats",
 }
 
 // useStyle draws the eye to what is held and not used.

@@ -103,7 +103,7 @@ func TestAdvisedCapReachesTheJob(t *testing.T) {
 			t.Errorf("%s: %q%% of threads, want %s", c[0], got, c[1])
 		}
 	}
-	r.want(strings.Join(strings.Fields(r.sh("cotenant explain 2")), " "), "up to 50% of its compute", "with 50% of threads")
+	r.want(strings.Join(strings.Fields(r.sh("cotenant explain 2")), " "), "a limit of 50% of its compute", "with a cap of 50%")
 }
 
 func TestHeavyJobIsSteeredBesideLight(t *testing.T) {

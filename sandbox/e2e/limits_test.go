@@ -201,7 +201,7 @@ func TestLimitsAndSamplesFollowTheRightCard(t *testing.T) {
 	if math.Abs(jobEnergy) > 0.01 {
 		t.Errorf("jobs' energy and the idle remainder differ from the devices' by %.2f J", jobEnergy)
 	}
-	r.want(r.sh("cotenant report %s", computes), "elastic", "estimate")
+	r.want(r.sh("cotenant report %s", computes), "is guaranteed", "estimate")
 	if r.Cgroups != "" && !strings.HasPrefix(r.read(elsewhere+".out"), "0\n") {
 		t.Errorf("a confined job should know its GPU as 0:\n%s", r.read(elsewhere+".out"))
 	}

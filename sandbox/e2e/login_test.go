@@ -60,6 +60,7 @@ func TestALoginNodeSeesRunningJobsAsFarAsPrivateDataAllows(t *testing.T) {
 
 // make test-avail sets COTENANT_AVAIL_ROUNDS, and so runs every kind of cluster for longer.
 func TestWhatAvailOffersStartsAndOneSizeMoreDoesNot(t *testing.T) {
+	onlyIfThorough(t)
 	t.Parallel()
 	rounds, _ := strconv.Atoi(os.Getenv("COTENANT_AVAIL_ROUNDS"))
 	kinds := map[string]func(*cluster.Options){"two sockets": func(o *cluster.Options) { o.Sockets, o.Threads, o.CPUs = 2, 2, 32 }}

@@ -51,5 +51,5 @@ func TestAReportSaysThatTheAgentWasDownWhileJobsCompeted(t *testing.T) {
 	r.await("the job to be told", func() bool { return strings.Contains(r.reportText(victim), "the agent on the node was down") })
 	r.touch("stop")
 	r.want(r.finish(victim, "COMPLETED"), "guarantee of 75% of the GPU was not in force", "by an unknown amount")
-	r.wantNot(r.reportText(victim), "is guaranteed, and")
+	r.wantNot(r.reportText(victim), "it is guaranteed")
 }

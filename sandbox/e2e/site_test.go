@@ -37,7 +37,7 @@ func TestApptainer(t *testing.T) {
 	r.want(r.sh("APPTAINER_MOUNT=mine srun --gres=shard:2 printenv APPTAINER_MOUNT"), "mine")
 
 	clean := r.submit("--gres=shard:2", run("--cleanenv")+" alloc=1G wait=/work/done")
-	r.awaitNote(clean, "no thread limit")
+	r.awaitNote(clean, "no cap on compute")
 	r.awaitNote(clean, "without cotenant's interposer")
 	r.touch("done")
 	r.want(r.finish(clean, "COMPLETED"), "cotenant: a process used the GPU")
@@ -81,7 +81,7 @@ func TestAPrivateDevShm(t *testing.T) {
 
 	// Where the daemon is out of reach, CUDA carries on without it and says nothing.
 	job := r.submit("--gres=shard:2 --gpu-mode=mps", `unshare -m sh -c 'mount -t tmpfs none $CUDA_MPS_PIPE_DIRECTORY && gpuload info wait=done'`)
-	r.awaitNote(job, "no thread limit")
+	r.awaitNote(job, "no cap on compute")
 	r.touch("done")
 	r.want(r.finish(job, "COMPLETED"), "mps=0", "cotenant: a process used the GPU outside")
 }

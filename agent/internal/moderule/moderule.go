@@ -73,7 +73,7 @@ func Choose(in Inputs) (Choice, error) {
 	}
 	choice.Cap, choice.ComputeLimit = limitUnder(choice.Mode, in)
 	if choice.Mode == share.MPS && in.followsAdvisedCap() && !advised {
-		choice.Reason += fmt.Sprintf("; by its earlier runs, it gets %.0f%% of threads", 100*choice.ComputeLimit)
+		choice.Reason += fmt.Sprintf("; by its earlier runs, it may use %.0f%% of the GPU's compute", 100*choice.ComputeLimit)
 	}
 	return choice, nil
 }
@@ -106,7 +106,7 @@ func isPlain(mode share.Mode) bool { return mode == share.MPS || mode == share.T
 func chooseMode(in Inputs) (choice Choice, advised bool, err error) {
 	switch {
 	case isPlain(in.Earlier):
-		return Choice{Mode: in.Earlier, Reason: "its running steps already have it"}, false, nil
+		return Choice{Mode: in.Earlier, Reason: "its running steps are already in this mode"}, false, nil
 	case in.Current == share.MIG:
 		choice = Choice{Mode: share.MIG, Reason: "the GPU is in MIG mode"}
 		if isPlain(in.Asked) {
@@ -119,7 +119,7 @@ func chooseMode(in Inputs) (choice Choice, advised bool, err error) {
 	choice, advised = preferredMode(in)
 	switch {
 	case choice.Mode == share.MPS && in.Current == share.Timeslice:
-		choice = Choice{Mode: share.Timeslice, Reason: "the GPU's first job set time slices"}
+		choice = Choice{Mode: share.Timeslice, Reason: "the jobs that were on the GPU first run in time slices"}
 		choice.Notice = "the GPU was already shared in time slices, so the job joined them instead of MPS."
 	case choice.Mode == share.Timeslice && in.Current == share.MPS:
 		choice.Notice = "the GPU was already shared through MPS. The job runs apart from that server, with its memory limit, " +
@@ -138,7 +138,7 @@ func preferredMode(in Inputs) (choice Choice, advised bool) {
 	case isPlain(in.Configured):
 		return Choice{Mode: in.Configured, Reason: "the site's setting"}, false
 	case isPlain(in.Current):
-		return Choice{Mode: in.Current, Reason: "the GPU's first job set it"}, false
+		return Choice{Mode: in.Current, Reason: "the jobs that were on the GPU first run in this mode"}, false
 	case in.GRES == "mps":
 		return Choice{Mode: share.MPS, Reason: "the job asked for --gres=mps"}, false
 	case in.NoInterposer:

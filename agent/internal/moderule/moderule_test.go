@@ -55,7 +55,7 @@ func TestLimitAndReason(t *testing.T) {
 		"the job's own limit wins":        {Inputs{Job{Limit: 0.1, Advice: half}, safe, ""}, mps, 0.1, "it is light"},
 		"the advised cap":                 {Inputs{Job{Advice: half}, safe, ""}, mps, 0.5, "it is light"},
 		"which is never under the share":  {Inputs{Job{Advice: half, Share: 0.75}, safe, ""}, mps, 0.75, "it is light"},
-		"and holds on others' MPS GPU":    {Inputs{Job{Advice: bursty}, safe, mps}, mps, 0.5, "50% of threads"},
+		"and holds on others' MPS GPU":    {Inputs{Job{Advice: bursty}, safe, mps}, mps, 0.5, "50% of the GPU's compute"},
 		"but not where the site sets MPS": {Inputs{Job{Advice: half}, Site{mps, true}, ""}, mps, 0.25, "site's setting"},
 		"nor for --gres=mps":              {Inputs{Job{Advice: half, GRES: "mps"}, safe, ""}, mps, 0.25, "--gres=mps"},
 		"advice cannot make MPS safe":     {Inputs{Job: Job{Advice: half}}, slices, 1, "faults apart"},

@@ -77,8 +77,8 @@ func openPage(j *roster.Job, settings meter.Settings) (*meter.Page, error) {
 	}
 	a := j.Allocation()
 	settings.ContextBytes = j.ContextReserve()
-	settings.Hint = fmt.Sprintf("The job holds %d of the GPU's %d shares: ask for more with --gres=%s:N or --gpu-share.",
-		a.Count, a.CountPerGPU, a.GRES)
+	settings.Hint = fmt.Sprintf("The job holds %s of the GPU: ask for more with --gres=%s:N or --gpu-share.",
+		share.FormatPercent(a.Share), a.GRES)
 	if j.IsGuest() {
 		settings.Hint = "The job is a guest: ask for more with --gpu-guest."
 	}

@@ -125,6 +125,7 @@ func recentUse(before, after share.Usage, latest *share.Sample) share.Sample {
 	}
 	if latest != nil {
 		recent.Time, recent.GPUMemory, recent.Watts, recent.RSS = latest.Time, latest.GPUMemory, latest.Watts, latest.RSS
+		recent.GPUAllocated = latest.GPUAllocated
 	}
 	return recent
 }

@@ -118,6 +118,7 @@ func (m *jobMeter) advance(now time.Time) *watch.Observation {
 	o.Claim.Metered = new(min(max((reading.Busy-m.busy).Seconds()/seconds, 0), 1))
 	o.Claim.MeteredProcesses = reading.Processes
 	o.Meter, o.MeteredMemory = &reading, reading.MemoryUsed
+	o.Sample.GPUAllocated = new(float64(reading.MemoryUsed))
 	o.Kernels = kernelsOf(&reading, now.Sub(j.Start))
 	if mode == share.Timeslice || mode == share.Guest { // Only their schedulers can tell waiting from running.
 		o.Kernels.WaitedSeconds = new(reading.Waited.Seconds())

@@ -66,8 +66,8 @@ func Choose(model speed.Model, site Site, job profile.Profile, part float64) Cho
 			return apart.because("only MIG is allowed")
 		}
 		if apart.Speed > best.Speed*worthwhile {
-			return apart.because("it would contend with its neighbours: estimated speed %.2f on its own slice, %.2f under %s",
-				apart.Speed, best.Speed, best.Mode)
+			return apart.because("its neighbours would slow it: it runs at an estimated %.0f%% of its speed alone in a MIG instance, and %.0f%% under %s",
+				100*apart.Speed, 100*best.Speed, best.Mode)
 		}
 	}
 	return best
@@ -90,8 +90,8 @@ func bestCap(model speed.Model, mix []speed.Tenant) (best Choice, total float64)
 			best, total = Choice{Mode: share.MPS, Cap: limit, Speed: speeds[0]}, sum(speeds)
 		}
 	}
-	return best.because("its kernels can overlap those of its neighbours: estimated speed %.2f as one of %d jobs, with %.0f%% of threads",
-		best.Speed, len(mix), 100*best.Cap), total
+	return best.because("its kernels can overlap those of its neighbours: as one of %d jobs, with a cap of %.0f%%, it runs at an estimated %.0f%% of its speed alone",
+		len(mix), 100*best.Cap, 100*best.Speed), total
 }
 
 func sum(values []float64) (total float64) {

@@ -22,6 +22,7 @@ type Avail struct {
 type Room struct {
 	GPUs         int        `json:"gpus"`
 	FreeGPUs     int        `json:"free_gpus"`
+	ClosedGPUs   int        `json:"closed_gpus"` // on nodes that are down, reserved or otherwise closed to the asker
 	LargestShare float64    `json:"largest_share"`
 	GPUMemory    *uint64    `json:"gpu_memory_bytes"`
 	CPUs         *int       `json:"cpus"`
@@ -93,7 +94,8 @@ func (o *Overview) waitingIn(partition string) (count int) {
 func (g *group) room() TypeRoom {
 	best, limit := g.largest(1, asItComes)
 	room := TypeRoom{Type: fleet.Text(g.gpuType), Larger: g.largerThan(best.Share, 1), isShared: len(g.kinds) > 0, Room: Room{
-		GPUs: len(g.spots), FreeGPUs: g.freeGPUs(), LargestShare: best.Share, GPUMemory: best.GPUMemory, CPUs: best.CPUs,
+		GPUs: len(g.spots), FreeGPUs: g.freeGPUs(), ClosedGPUs: len(g.spots) - len(g.open),
+		LargestShare: best.Share, GPUMemory: best.GPUMemory, CPUs: best.CPUs,
 		HostMemory: best.HostMemory, Option: best.Option, LimitedBy: fleet.Text(limit),
 	}}
 	if room.FreeGPUs == 0 {
@@ -110,11 +112,11 @@ func (g *group) room() TypeRoom {
 }
 
 func (p *PartitionRoom) add(room TypeRoom) {
-	gpus, free := p.GPUs+room.GPUs, p.FreeGPUs+room.FreeGPUs
+	gpus, free, closed := p.GPUs+room.GPUs, p.FreeGPUs+room.FreeGPUs, p.ClosedGPUs+room.ClosedGPUs
 	if len(p.Types) == 0 || room.LargestShare > p.LargestShare {
 		p.Room = room.Room
 	}
-	p.GPUs, p.FreeGPUs, p.Types = gpus, free, append(p.Types, room)
+	p.GPUs, p.FreeGPUs, p.ClosedGPUs, p.Types = gpus, free, closed, append(p.Types, room)
 }
 
 func (a *Avail) note(format string, args ...any) {
@@ -178,6 +180,9 @@ func (a Avail) Draw(s *text.Screen) {
 			place := strings.TrimSpace(p.Name + " " + string(t.Type))
 			for _, larger := range t.Larger {
 				remarks = append(remarks, fmt.Sprintf("%s also has room for %s", place, larger.Describe()))
+			}
+			if t.ClosedGPUs > 0 {
+				remarks = append(remarks, fmt.Sprintf("%s has %s on nodes that are down, reserved or closed to you.", place, text.Count(t.ClosedGPUs, "GPU")))
 			}
 			if t.LimitedBy != "" {
 				remarks = append(remarks, fmt.Sprintf("%s has more room than you may use: %s.", place, t.LimitedBy))

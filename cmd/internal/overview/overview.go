@@ -18,9 +18,6 @@ import (
 	"cotenant/agent/slurm"
 )
 
-// accountingTimeout keeps a slurmdbd that hangs from holding up answers that can do without it.
-const accountingTimeout = 3 * time.Second
-
 // Overview is the cluster at one moment, as one user may see it.
 type Overview struct {
 	Now          time.Time
@@ -32,12 +29,6 @@ type Overview struct {
 	Reservations []slurm.Reservation
 	// SeesAllJobs is false where PrivateData may have left some out.
 	SeesAllJobs bool
-}
-
-// Asker is who would submit a job, and the limits that they have.
-type Asker struct {
-	User, Account, QOS string
-	Quotas             []slurm.Quota
 }
 
 // Scope is how much Fetch reads.
@@ -77,29 +68,6 @@ func Fetch(ctx context.Context, site config.Config, scope Scope) (*Overview, err
 // setting tells whether one of slurmctld's settings has a word in it.
 func (o *Overview) setting(name, word string) bool {
 	return strings.Contains(strings.ToLower(o.Settings[name]), word)
-}
-
-// Complete fills in the asker's default account and QOS, and their limits, in up to three calls. With an error, it
-// has done what it could.
-func (o *Overview) Complete(ctx context.Context, asker *Asker) (err error) {
-	if !o.setting("AccountingStorageType", "slurmdbd") {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, accountingTimeout)
-	defer cancel()
-	client := slurm.Client{BinDir: o.Site.SlurmBinDir}
-	if asker.Account == "" || asker.QOS == "" {
-		var account, qos string
-		account, qos, err = client.Defaults(ctx, asker.User)
-		asker.Account, asker.QOS = cmp.Or(asker.Account, account), cmp.Or(asker.QOS, qos)
-	}
-	if err == nil && asker.Account != "" && o.setting("AccountingStorageEnforce", "limits") {
-		asker.Quotas, err = client.Quotas(ctx, asker.User, asker.Account)
-	}
-	if err != nil {
-		return fmt.Errorf("the limits of your QOS and account may be left out: %w", err)
-	}
-	return nil
 }
 
 // hostsOf expands a list that Slurm has written, which is always well formed.

@@ -113,7 +113,7 @@ func recordInstance(j *roster.Job, index int, instance mig.Instance, largestSMs 
 	})
 	if !j.HoldsShare() {
 		j.Note(share.NoteMode, "the job asked for a whole GPU and was given one in MIG mode, so it has a %s instance: "+
-			"fewer SMs than the whole card may have, and no NCCL, peer-to-peer or graphics. "+
+			"less compute than the whole GPU, and no NCCL, peer-to-peer or graphics. "+
 			"Ask for another type with --gres=gpu:TYPE:N.", instance.Profile)
 	}
 	if instance.LastResort {

@@ -111,7 +111,7 @@ func (e *Enforcer) CheckProcesses(ctx context.Context, j *roster.Job, pids []int
 	isHarmless := func(pid int) bool { return clients[pid] != 0 || !slices.Contains(computing, pid) }
 	if outside := slices.DeleteFunc(slices.Concat(pids, j.MPS.Load().Outside), isHarmless); len(outside) > 0 {
 		j.MPS.Store(&roster.MPSPlace{Server: m.server.uid, Outside: outside})
-		j.Note(share.NoteNotEnforced, "a process used the GPU outside the job's MPS server, so it had no thread limit. "+
+		j.Note(share.NoteNotEnforced, "a process used the GPU outside the job's MPS server, so it had no cap on compute. "+
 			"It needs $CUDA_MPS_PIPE_DIRECTORY and the node's /dev/shm; or use --gpu-mode=timeslice, which needs neither.")
 	}
 }

@@ -157,7 +157,7 @@ func (e *Enforcer) join(ctx context.Context, j *roster.Job) (*member, map[string
 
 // enrol records a job that has joined a server, and tells it and its neighbours if their servers must take turns.
 func (e *Enforcer) enrol(m *member) {
-	const turns = "another user's MPS server shared the GPU. Servers take turns, so the job's thread cap applied within its turns only."
+	const turns = "another user's MPS server shared the GPU. Servers take turns, so the job's cap on compute applied within its turns only."
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.members[m.job] = m
@@ -187,7 +187,7 @@ func (e *Enforcer) Release(ctx context.Context, j *roster.Job) error {
 func (e *Enforcer) StepStarting(ctx context.Context, j *roster.Job, _ int, grant *share.Grant) {
 	if m := e.memberOf(j); m != nil {
 		if err := m.server.repair(ctx); err != nil {
-			grant.Warning = fmt.Sprintf("the job's MPS daemon cannot be restored (%v), so this step has no thread limit.", err)
+			grant.Warning = fmt.Sprintf("the job's MPS daemon cannot be restored (%v), so this step has no cap on compute.", err)
 		}
 	}
 }

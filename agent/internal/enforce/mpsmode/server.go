@@ -102,7 +102,7 @@ func (s *server) repairLocked(ctx context.Context) error {
 	if !s.daemon.Alive() {
 		for j := range s.members {
 			j.Note(share.NoteNotEnforced, "the job's MPS daemon died and was restarted. "+
-				"A process that started in between had no thread limit.")
+				"A process that started in between had no cap on compute.")
 		}
 		if err := s.daemon.Start(ctx); err != nil {
 			return err

@@ -61,7 +61,7 @@ func (e *Enforcer) schedule(j *roster.Job, page *meter.Page) {
 
 func runUnscheduled(j *roster.Job, grant *share.Grant, cause error) {
 	warning := fmt.Sprintf("the job runs without the interposer (%v), so its share of GPU time is not enforced, "+
-		"and its memory limit of %s is only watched.", cause, share.FormatSize(*j.Allocation().MemoryLimit))
+		"and its memory limit of %s is only checked now and then.", cause, share.FormatSize(*j.Allocation().MemoryLimit))
 	enforce.Warn(j, grant, share.NoteNotEnforced, warning)
 	j.Update(func(run *share.Run) {
 		run.Allocations[0].Cap = share.Uncapped
