@@ -69,9 +69,9 @@ func (h *Hosting) Merge(other *Hosting) *Hosting {
 
 // Describe is one sentence for a report.
 func (h *Hosting) Describe() string {
-	text := fmt.Sprintf("Guests used the job's idle GPU time for %.0f s, and delayed its kernels by at most %.2f s (estimate).", h.Seconds, h.LostSeconds)
+	text := fmt.Sprintf("Guests used the job's idle GPU time for %s, and delayed its kernels by at most %s (estimate).", FormatSpan(h.Seconds), FormatSpan(h.LostSeconds))
 	if h.MemoryWaitSeconds > 0 {
-		text += fmt.Sprintf(" Its allocations waited %.1f s for guests to leave.", h.MemoryWaitSeconds)
+		text += fmt.Sprintf(" Its allocations waited %s for guests to leave.", FormatSpan(h.MemoryWaitSeconds))
 	}
 	return text
 }

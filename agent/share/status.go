@@ -58,6 +58,9 @@ type JobStatus struct {
 	Now         *Sample  `json:"now"`
 	IdleSeconds float64  `json:"idle_seconds"`
 	Kernels     *Kernels `json:"-"` // for the metrics of the agent itself
+	// Visit is nil unless it is a guest, and Hosting unless it has had one.
+	Visit   *Visit   `json:"guest"`
+	Hosting *Hosting `json:"hosted_guests"`
 	// AgeSeconds is how old Now and IdleSeconds are. The reader works it out.
 	AgeSeconds *float64 `json:"age_seconds"`
 }

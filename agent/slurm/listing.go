@@ -30,6 +30,18 @@ var listedColumns = slices.Concat(queuedColumns,
 // HoldsGPU tells whether the job has, or asks for, a GPU or a share.
 func (l *Listed) HoldsGPU() bool { return l.Shards+l.MPS+l.GPUs > 0 }
 
+// IsGuest tells whether the job asks for others' idle GPU time.
+func (l *Listed) IsGuest() bool { return l.GuestMemory() > 0 }
+
+// GuestMemory is its --gpu-guest, or 0.
+func (l *Listed) GuestMemory() uint64 {
+	if l.Marks.Options == nil || l.Marks.Options.Guest == "" {
+		return 0
+	}
+	bytes, _ := share.ParseSize(l.Marks.Options.Guest) // The filter wrote it.
+	return bytes
+}
+
 // Tasks is how many jobs the row stands for.
 func (l *Listed) Tasks() int { return max(len(firstTasks(l.DisplayID, maxListItems)), 1) }
 
@@ -57,9 +69,13 @@ func (c Client) List(ctx context.Context, ids ...string) ([]Listed, error) {
 	return c.list(ctx, args...)
 }
 
-// Find is List for one job and the rest of its array, also once they have ended, for as long as slurmctld keeps them.
+// Find is List for one job, also once it has ended, for as long as slurmctld keeps it. Others of its array or its parts may come too.
 func (c Client) Find(ctx context.Context, job JobRef) ([]Listed, error) {
-	return c.list(ctx, "--states=all", fmt.Sprint("--jobs=", job.Number))
+	id := fmt.Sprint(job.Number)
+	if IsExactJobID(job.Display) && strings.Contains(job.Display, "_") {
+		id = job.Display
+	}
+	return c.list(ctx, "--states=all", "--jobs="+id)
 }
 
 // ExclusionOf gives a pending job's --exclude, which older releases of squeue do not show beside the other columns.

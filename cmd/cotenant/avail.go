@@ -29,7 +29,7 @@ with it, and your QOS and account allow it.`,
 			if len(partitions) > 0 {
 				scope = overview.AllPartitions
 			}
-			cluster, err := overview.Fetch(cmd.Context(), siteSettings(), scope)
+			cluster, err := fetchCluster(cmd.Context(), scope)
 			if err != nil {
 				return err
 			}

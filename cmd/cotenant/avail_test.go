@@ -92,7 +92,7 @@ func TestAvailKeepsToTheSitesPolicy(t *testing.T) {
 	host := fleettest.NewHost(t)
 	host.Slurm(cluster{Nodes: []node{{Name: "n1", Taken: []int{0, 3}}}})
 	host.Write("cotenant.yaml", fmt.Sprintf("slurm_bin_dir: %q\npolicies: [{partition: gpu, max_share: 50%%}]\n", host.SlurmBinDir))
-	printed(t, "avail --json", `"name": "gpu", "gpus": 2, "free_gpus": 1, "largest_share": 0.5,`, "policy allows no larger share")
+	printed(t, "avail --json", `"name": "gpu", "gpus": 2, "free_gpus": 1, "closed_gpus": 0, "largest_share": 0.5,`, "policy allows no larger share")
 	if _, _, err := invoke(t, "avail", "-p", "gpus"); err == nil || !strings.Contains(err.Error(), "sinfo") {
 		t.Errorf("a partition that is not there: %v", err)
 	}
@@ -157,6 +157,18 @@ func TestTheCallsToSlurmDoNotGrowWithTheCluster(t *testing.T) {
 			if calls, _ := os.ReadFile(filepath.Join(host.SlurmBinDir, "calls")); strings.Count(string(calls), "\n") != want {
 				t.Errorf("%s on %d nodes should make %d calls:\n%s", command, nodes, want, calls)
 			}
+		}
+	}
+}
+
+func TestAvailRefusesAnAccountOrQOSThatSlurmWould(t *testing.T) {
+	c := withLimits("", []node{{Name: "n1", Taken: []int{0}}})
+	c.Settings["AccountingStorageEnforce"] += ",qos"
+	fleettest.NewHost(t).Slurm(c)
+	printed(t, "avail -A Physics -q normal", "--gpu-share=100%")
+	for option, want := range map[string]string{"-A": "choose from physics", "-q": "choose from normal"} {
+		if _, _, err := invoke(t, "avail", option, "other"); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: %v", option, err)
 		}
 	}
 }

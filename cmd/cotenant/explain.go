@@ -68,7 +68,9 @@ func explain(ctx context.Context, source *fleet.Source, id fleet.ID) (explanatio
 	e := explanation{DisplayID: id.Display, Allocations: []share.Allocation{}}
 	id.All = false
 	queue, _ := client.Find(ctx, id.JobRef) // the records may answer where slurmctld does not
-	if at := slices.IndexFunc(queue, func(job slurm.Listed) bool { return job.Is(id.JobRef) && (job.HoldsGPU() || job.Pending()) }); at >= 0 {
+	if at := slices.IndexFunc(queue, func(job slurm.Listed) bool {
+		return job.Is(id.JobRef) && (job.HoldsGPU() || job.IsGuest() || job.Pending())
+	}); at >= 0 {
 		job := queue[at]
 		e.JobID, e.State = &job.JobID, fleet.Text(job.State)
 		e.add(job.Marks)
@@ -97,7 +99,7 @@ func explain(ctx context.Context, source *fleet.Source, id fleet.ID) (explanatio
 }
 
 func (e *explanation) addWait(ctx context.Context, source *fleet.Source, job slurm.Listed) error {
-	cluster, err := overview.Fetch(ctx, siteSettings(), overview.AllPartitions)
+	cluster, err := fetchCluster(ctx, overview.AllPartitions)
 	if err != nil {
 		return err
 	}

@@ -33,6 +33,15 @@ func TestLiveViewsCoverTheClusterWithAges(t *testing.T) {
 	}
 }
 
+func TestAFullShareIsNotShownPastItsLimit(t *testing.T) {
+	held, limit := fleettest.Run(fleettest.Spec{Shards: 2, Length: time.Hour}).Allocations[0], 19.5*float64(share.GiB)
+	full := share.JobStatus{Allocation: held, IdleSeconds: 60, Now: &share.Sample{GPUBusy: new(0.0), GPUMemory: new(limit + 4e8), GPUAllocated: &limit}}
+	fleettest.NewHost(t).Agent(share.Status{Node: "n1", GPUs: []share.GPUStatus{{Jobs: []share.JobStatus{full}}}}, nil)
+	for _, command := range []string{"status", "top", "idle"} {
+		printed(t, command, "19.5 GiB of 19.5 GiB")
+	}
+}
+
 func TestAnAgentsAnswerReplacesWhatItPublished(t *testing.T) {
 	host := fleettest.NewHost(t)
 	host.Slurm(twoOfThree())

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -14,6 +15,7 @@ import (
 	"cotenant/agent/config"
 	"cotenant/agent/config/site"
 	"cotenant/cmd/fleet"
+	"cotenant/cmd/internal/overview"
 	"cotenant/cmd/text"
 )
 
@@ -71,6 +73,12 @@ func collectGarbageSeldom() {
 		debug.SetGCPercent(800)
 		debug.SetMemoryLimit(280 << 20)
 	}
+}
+
+// fetchCluster asks Slurm about all its nodes and jobs.
+func fetchCluster(ctx context.Context, scope overview.Scope) (*overview.Overview, error) {
+	collectGarbageSeldom()
+	return overview.Fetch(ctx, siteSettings(), scope)
 }
 
 // eachJob visits the selected jobs, and shows progress.

@@ -75,7 +75,7 @@ func (v *viewFlags) read(ctx context.Context, source *fleet.Source) (report.Stat
 }
 
 func (v *viewFlags) readCluster(ctx context.Context, local []share.Status, names []string) (report.Status, error) {
-	cluster, err := overview.Fetch(ctx, siteSettings(), overview.Running)
+	cluster, err := fetchCluster(ctx, overview.Running)
 	if err != nil {
 		return report.Status{}, fmt.Errorf("%w\nRun this where squeue works, or on a GPU node", err)
 	}

@@ -72,7 +72,7 @@ func (r *runningJobs) flush(ctx context.Context) (found bool) {
 			ElapsedSeconds: new(max(r.source.Now.Sub(job.Start).Seconds(), 0)),
 			Alloc: slurm.TRES{
 				CPUs: job.CPUs, Nodes: job.NodeCount, Memory: job.Memory, GPUType: job.GPUType,
-				GPUs: job.GPUs * job.NodeCount, Shards: job.Shards * job.NodeCount, MPS: job.MPS * job.NodeCount,
+				GPUs: job.GPUs * job.NodeCount, Shards: job.Shards * job.NodeCount, MPS: job.MPS * job.NodeCount, Guest: job.IsGuest(),
 			},
 		}, r.runsOf(job))
 	}

@@ -70,6 +70,7 @@ var noteTexts = map[share.NoteKind]string{
 	share.NoteGrowth:         "Its GPU memory was forecast to outgrow its share.",
 	share.NoteResized:        "Its share, which was chosen from its earlier runs, proved too small.",
 	share.NoteTimeLimit:      "It did not get back all the time that it lost to its share.",
+	share.NoteGuest:          "It was a guest, and was sent away.",
 	share.NoteRefused:        "It was not allowed to start.",
 	share.NoteShortfall:      "Its guarantee was not in force.",
 	share.NoteIdle:           "It was warned that it held a GPU and did not use it.",

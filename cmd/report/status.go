@@ -169,8 +169,8 @@ func (st Status) Draw(s *text.Screen) {
 		if layout := migLayout(s, gpu); layout != "" {
 			s.Line("%s  %s", gpuName(gpu), layout)
 		}
-		if guests := describeGuests(gpu); guests != "" {
-			s.Line("%s  %s", gpuName(gpu), guests)
+		for _, line := range describeGuests(gpu) {
+			s.Line("%s  %s", gpuName(gpu), line)
 		}
 	}
 	if len(jobs) > 0 {
@@ -185,15 +185,6 @@ func (st Status) drawFootnote(s *text.Screen) {
 		s.Line("")
 		s.Line("%s", s.Paint(text.Dim, "Age is the time since the node sent the figures. A dash stands for one that has not come, or that you may not see."))
 	}
-}
-
-func describeGuests(gpu share.GPUStatus) string {
-	counts := gpu.Guests
-	if counts == nil || counts.GPUSeconds == 0 && counts.SentAway == 0 {
-		return ""
-	}
-	return fmt.Sprintf("guests have gained %s of idle GPU time, and cost its owners at most %s (estimate); %d sent away",
-		text.Span(counts.GainedSeconds), text.Span(counts.OwnersLostSeconds+counts.MemoryWaitSeconds), counts.SentAway)
 }
 
 var jobHeadings = []string{"JobID", "JobName", "User", ">Share", "Limit", ">Busy", ">Memory", ">CPUs", ">Age", ">Elapsed"}
@@ -283,8 +274,8 @@ func (st Status) DrawTop(s *text.Screen, history History) {
 		if layout := migLayout(s, gpu); layout != "" {
 			s.Line("%s", layout)
 		}
-		if guests := describeGuests(gpu); guests != "" {
-			s.Line("%s", guests)
+		for _, line := range describeGuests(gpu) {
+			s.Line("%s", line)
 		}
 		var rows [][]string
 		for _, job := range gpu.Jobs {

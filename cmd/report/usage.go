@@ -192,20 +192,6 @@ func (r Report) drawActivity(s *text.Screen) {
 	s.Line("%s%s", label(s, "Energy"), energy)
 }
 
-func (r Report) drawGuests(s *text.Screen) {
-	if hosting := r.Usage.Hosting; hosting != nil {
-		s.Paragraph(label(s, "Guests"), hosting.Describe())
-	}
-	if visit := r.Usage.Visit; visit != nil {
-		sentence := fmt.Sprintf("Its kernels ran for %s, of which %s was time that others held and left idle. It delayed them by at most %s (estimate).",
-			text.Span(visit.GPUSeconds), text.Span(visit.GainedSeconds), text.Span(visit.OwnersLostSeconds))
-		if visit.SentAway != "" {
-			sentence += " It was sent away, since " + text.Clean(visit.SentAway.Why()) + "."
-		}
-		s.Paragraph(label(s, "As a guest"), sentence)
-	}
-}
-
 // median is in seconds, and good to a factor of 1.4: it is the geometric middle of a bucket.
 func median(histogram share.Histogram) (seconds float64, count uint64) {
 	for _, inBucket := range histogram {

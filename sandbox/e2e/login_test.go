@@ -46,7 +46,7 @@ func TestALoginNodeSeesRunningJobsAsFarAsPrivateDataAllows(t *testing.T) {
 	}
 	r.await("the sleeper's figures", func() bool { return strings.Contains(r.sh("cotenant idle"), "sleeper") })
 	r.want(r.sh("SLURM_JOB_ID=%s cotenant report", job), "sent them", "of daemon (sleeper)")
-	r.want(owner.sh("cotenant status"), "secret", "62.5%", "Age")
+	r.want(owner.sh("cotenant status"), "secret", "62.5%", "1.0 GiB of 19.2 GiB", "Age")
 	r.wantNot(other.sh("cotenant status --json; cotenant top; cotenant idle; cotenant avail; scontrol show node; cotenant report %s; true", job), "secret", "proxy", "cotenant-live")
 	r.want(other.sh("cotenant explain %s", waiting), "the most that is free on one is 3", "--gpu-share=37.5%")
 
@@ -147,4 +147,22 @@ func (r *rig) checkAvail() (offered int) {
 		r.t.Errorf("a whole GPU started too:\n%s", state)
 	}
 	return offered
+}
+
+func TestALoginNodeSeesGuests(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, oneGPU, withGuests, func(o *cluster.Options) { o.Site = true })
+	owner := r.submit("--gres=gpu:1", "gpuload alloc=30G touch=up wait=done")
+	r.awaitFiles("up")
+	r.await("a place for a guest", func() bool { return strings.Contains(r.sh("cotenant avail"), "--gpu-guest=") })
+	guest := r.guest()
+	waiting := r.submit("--gpu-guest=5G", "true")
+	r.want(r.sh("cotenant avail; cotenant explain %s", waiting), "has 1 guest, and no place", "it is a guest, and no GPU")
+	r.await("both jobs' figures", func() bool {
+		status := r.sh("cotenant status")
+		return strings.Contains(status, "job "+guest+", a guest, has gained") && strings.Contains(status, "job "+owner+" has had guests")
+	})
+	r.want(r.reportText(guest), "time that others held and left idle")
+	r.want(r.reportText(owner), "Guests used the job's idle GPU time")
+	t.Log(r.sh("cotenant status; cotenant top; cotenant report %s; cotenant explain %[1]s; cotenant report %s", guest, owner))
 }

@@ -203,7 +203,7 @@ func (j *Job) StatusOn(c *Card) share.JobStatus {
 		JobID: j.JobID, DisplayID: j.DisplayID, UID: j.UID, User: j.User, Account: j.Account,
 		Partition: j.Partition, Name: j.Name, Start: j.Start,
 		Allocation: j.run.Allocations[slices.Index(j.Cards, c)], Now: j.latest, IdleSeconds: j.run.Usage.IdleSeconds,
-		Kernels: j.run.Usage.Kernels,
+		Kernels: j.run.Usage.Kernels, Visit: j.run.Usage.Visit, Hosting: j.run.Usage.Hosting,
 	}
 }
 

@@ -32,6 +32,8 @@ type Node struct {
 	CPUs, MiB int   // what jobs hold beyond the shards' own part
 	State     string
 	Partition string
+	// Guests says of each GPU whether it has a guest. It is nil for a node that takes none.
+	Guests []bool
 	// Edit changes what its agent has published.
 	Edit func(*share.Offer)
 }
@@ -71,6 +73,9 @@ func (n Node) Offer(countsByGPU bool) share.Offer {
 		if !countsByGPU {
 			gpu.Taken = new(max(taken, 0))
 		}
+		if n.Guests != nil {
+			gpu.Guest, offer.GuestRoom = &share.GuestOffer{Room: uint64(20+10*i) * share.GiB, Idle: 0.75}, share.HostRoom{Cores: 1, MiB: 4000}
+		}
 		offer.GPUs = append(offer.GPUs, gpu)
 	}
 	if n.Edit != nil {
@@ -95,6 +100,15 @@ func (n Node) record(countsByGPU bool) string {
 	used := indices(shared)
 	if countsByGPU {
 		used = fmt.Sprintf("%d(%s)", shards, strings.Join(counts, ","))
+	}
+	if n.Guests != nil {
+		var slots []string
+		for i, taken := range n.Guests {
+			if taken {
+				slots = append(slots, fmt.Sprint(i))
+			}
+		}
+		used += ",nic:idle:" + indices(slots)
 	}
 	extra, _ := json.Marshal(map[string]share.Offer{"cotenant": n.Offer(countsByGPU)})
 	return fmt.Sprintf(`NodeName=%s Arch=x86_64 CoresPerSocket=%d

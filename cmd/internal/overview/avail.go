@@ -45,7 +45,8 @@ type TypeRoom struct {
 	Room
 	WholeOption fleet.Text `json:"whole_gpu_option"` // null unless a whole GPU would start
 	// Larger are the larger shares that would start with fewer CPUs, less host memory or a shorter time.
-	Larger []Choice `json:"larger_shares"`
+	Larger []Choice   `json:"larger_shares"`
+	Guests *GuestRoom `json:"guests"` // null where the asker cannot be one
 
 	isShared bool
 }
@@ -93,7 +94,7 @@ func (o *Overview) waitingIn(partition string) (count int) {
 
 func (g *group) room() TypeRoom {
 	best, limit := g.largest(1, asItComes)
-	room := TypeRoom{Type: fleet.Text(g.gpuType), Larger: g.largerThan(best.Share, 1), isShared: len(g.kinds) > 0, Room: Room{
+	room := TypeRoom{Type: fleet.Text(g.gpuType), Larger: g.largerThan(best.Share, 1), Guests: g.guestRoom(), isShared: len(g.kinds) > 0, Room: Room{
 		GPUs: len(g.spots), FreeGPUs: g.freeGPUs(), ClosedGPUs: len(g.spots) - len(g.open),
 		LargestShare: best.Share, GPUMemory: best.GPUMemory, CPUs: best.CPUs,
 		HostMemory: best.HostMemory, Option: best.Option, LimitedBy: fleet.Text(limit),
@@ -180,6 +181,9 @@ func (a Avail) Draw(s *text.Screen) {
 			place := strings.TrimSpace(p.Name + " " + string(t.Type))
 			for _, larger := range t.Larger {
 				remarks = append(remarks, fmt.Sprintf("%s also has room for %s", place, larger.Describe()))
+			}
+			if t.Guests != nil {
+				remarks = append(remarks, place+" "+t.Guests.describe())
 			}
 			if t.ClosedGPUs > 0 {
 				remarks = append(remarks, fmt.Sprintf("%s has %s on nodes that are down, reserved or closed to you.", place, text.Count(t.ClosedGPUs, "GPU")))

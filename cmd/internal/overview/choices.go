@@ -52,11 +52,13 @@ type group struct {
 	limits    quotas
 	maxShare  func(perGPU int, memory share.Memory) int
 	now       time.Time
+
+	takesGuests bool // by the site's policy for the asker
 }
 
 // groupsIn sorts a partition's GPUs by type. Only the nodes that allowed accepts are open.
 func (o *Overview) groupsIn(p slurm.Partition, nodes []*node, asker Asker, allowed func(*node) bool) (groups []*group) {
-	limits, maxShare := asker.quotasIn(p), o.Site.Policies.For(p.Name, asker.QOS, asker.Account).MaxShare
+	limits, terms := asker.quotasIn(p), o.Site.Policies.For(p.Name, asker.QOS, asker.Account)
 	for _, n := range nodes {
 		if !slices.Contains(n.Partitions, p.Name) {
 			continue
@@ -72,8 +74,9 @@ func (o *Overview) groupsIn(p slurm.Partition, nodes []*node, asker Asker, allow
 		}
 	}
 	for _, g := range groups {
-		if g.named = len(groups) > 1 && g.gpuType != ""; maxShare.IsShare() && g.host.filtered {
-			g.maxShare = maxShare.Count
+		g.named, g.takesGuests = len(groups) > 1 && g.gpuType != "", terms.HasGuests()
+		if terms.MaxShare.IsShare() && g.host.filtered {
+			g.maxShare = terms.MaxShare.Count
 		}
 	}
 	return groups

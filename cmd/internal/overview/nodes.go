@@ -24,8 +24,8 @@ type node struct {
 // gpu is one GPU. Its shares are shards, or mps where it has only that.
 type gpu struct {
 	share.GPUOffer
-	whole bool
-	taken int
+	whole, hasGuest bool
+	taken           int
 }
 
 func (g *gpu) gres() string {
@@ -132,7 +132,7 @@ func (o *Overview) gpuNodes(except uint32) []*node {
 		default:
 			n.readGPUs(total)
 		}
-		if len(n.gpus) > 0 {
+		if n.seatGuests(); len(n.gpus) > 0 {
 			nodes = append(nodes, n)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"cotenant/agent/share"
+	"cotenant/agent/slurm"
 	"cotenant/agent/summary"
 )
 
@@ -40,15 +41,15 @@ func (o *Overview) Statuses() (statuses []share.Status, unreported []share.JobSt
 			at := slices.IndexFunc(marks, func(m summary.Live) bool { return m.Run.Node == name && m.Run.Restart == job.Restart })
 			if at >= 0 && place(status, &marks[at], byGPU) {
 				spansGPUs[job.JobID] = len(marks[at].Run.Allocations) > 1
-			} else if n := index[name]; n != nil && job.HoldsGPU() {
-				status.Allocation = n.guessHolding(o.needsOf(job))
+			} else if n := index[name]; n != nil && (job.HoldsGPU() || job.IsGuest()) {
+				status.Allocation = n.guessHolding(job, o.needsOf(job))
 				unreported = append(unreported, status)
 			}
 		}
 	}
 	for i, n := range nodes {
 		for g := range n.gpus {
-			sumJobs(&statuses[i].GPUs[g], spansGPUs)
+			sumJobs(&statuses[i].GPUs[g], spansGPUs, n.gpus[g].hasGuest)
 		}
 	}
 	return statuses, unreported
@@ -69,6 +70,8 @@ func (n *node) describe(g *gpu) share.GPUStatus {
 		status.Mode = string(share.Whole)
 	case g.taken > 0:
 		status.Mode = "shared"
+	case g.hasGuest:
+		status.Mode = string(share.Guest)
 	}
 	return status
 }
@@ -76,6 +79,7 @@ func (n *node) describe(g *gpu) share.GPUStatus {
 // place puts a job on its GPUs, and tells whether it found them.
 func place(status share.JobStatus, mark *summary.Live, byGPU map[[2]string]*share.GPUStatus) (found bool) {
 	status.Now, status.IdleSeconds = &mark.Recent, mark.Run.Usage.IdleSeconds
+	status.Visit, status.Hosting = mark.Run.Usage.Visit, mark.Run.Usage.Hosting
 	for _, held := range mark.Run.Allocations {
 		gpu := byGPU[[2]string{held.Node, held.GPUUUID}]
 		if gpu == nil {
@@ -95,7 +99,10 @@ func place(status share.JobStatus, mark *summary.Live, byGPU map[[2]string]*shar
 }
 
 // guessHolding is what a job holds on a node by Slurm's word alone. For whole GPUs, Share counts them.
-func (n *node) guessHolding(need needs) share.Allocation {
+func (n *node) guessHolding(job *slurm.Listed, need needs) share.Allocation {
+	if job.IsGuest() {
+		return share.Allocation{Node: n.Name, Mode: share.Guest, GRES: share.GuestGRES, MemoryLimit: new(job.GuestMemory()), CPUs: need.cpus}
+	}
 	held := share.Allocation{Node: n.Name, GPUType: need.gpuType, GRES: need.gres, Count: need.count, CountPerGPU: 1, CPUs: need.cpus}
 	at := max(slices.IndexFunc(n.gpus, func(g gpu) bool { return g.Type == need.gpuType }), 0)
 	if held.GPUMemory = n.gpus[at].Bytes; need.gres != "gpu" {
@@ -110,16 +117,18 @@ func (n *node) guessHolding(need needs) share.Allocation {
 
 // sumJobs gives a GPU the sums of its jobs' figures, if all its jobs are there and each figure is for this GPU alone.
 // The GPU's own load is not published, since it would tell anyone what its jobs do.
-func sumJobs(gpu *share.GPUStatus, spansGPUs map[uint32]bool) {
+func sumJobs(gpu *share.GPUStatus, spansGPUs map[uint32]bool, hasGuest bool) {
 	var held float64
+	lacksGuest := hasGuest
 	busy, memory := new(0.0), new(0.0)
 	for _, job := range gpu.Jobs {
 		if spansGPUs[job.JobID] {
 			return
 		}
+		lacksGuest = lacksGuest && job.Mode != share.Guest
 		held, busy, memory = held+job.Share, plus(busy, job.Now.GPUUsed), plus(memory, job.Now.GPUMemory)
 	}
-	if len(gpu.Jobs) == 0 || gpu.Held == nil || math.Abs(held-*gpu.Held) > 1e-6 {
+	if len(gpu.Jobs) == 0 || lacksGuest || gpu.Held == nil || math.Abs(held-*gpu.Held) > 1e-6 {
 		return
 	}
 	if gpu.MemoryUsed = memory; busy != nil {

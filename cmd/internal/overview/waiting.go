@@ -55,6 +55,10 @@ func (o *Overview) Why(job *slurm.Listed, asker Asker, excluded string) Wait {
 	if w.Cause, w.Reason = o.byOwnTerms(job); w.Cause != "" {
 		return w
 	}
+	if job.IsGuest() {
+		w.Cause, w.Reason = o.whyGuestWaits(job, asker, allowedFor(job, excluded))
+		return w
+	}
 	need, nodes, allowed := o.needsOf(job), o.gpuNodes(job.JobID), allowedFor(job, excluded)
 	var own, others []*group
 	for _, p := range o.Partitions {
@@ -84,6 +88,9 @@ func (o *Overview) Why(job *slurm.Listed, asker Asker, excluded string) Wait {
 // byOwnTerms covers the jobs that wait for something other than room.
 func (o *Overview) byOwnTerms(job *slurm.Listed) (Cause, string) {
 	release := "`scontrol release " + strings.Split(job.DisplayID, "_[")[0] + "`"
+	if cause, reason := whyGuestIsHeldBack(job, release); cause != "" {
+		return cause, reason
+	}
 	switch reason := job.Reason; {
 	case reason == "JobHeldUser":
 		return Held, "it is on hold. " + release + " lets it go"
@@ -109,7 +116,7 @@ func (o *Overview) byOwnTerms(job *slurm.Listed) (Cause, string) {
 		return SetAside, "its partition is not up"
 	case job.Reservation != "":
 		return Other, "it waits for its reservation, " + job.Reservation + ", or for room in that"
-	case !job.HoldsGPU():
+	case !job.HoldsGPU() && !job.IsGuest():
 		return Other, "Slurm's reason is " + reason
 	default:
 		return "", ""
