@@ -129,6 +129,8 @@ live:
   interval: 5m
   # The most that this node sends for all its jobs together, after a burst of 20. 0 turns them off.
   updates_per_minute: 2
+  # The most that all the nodes send together. Each node with GPUs keeps to an equal part.
+  cluster_updates_per_minute: 600
 
 # Places. %n stands for the node's name. (restart)
 run_dir: /run/cotenant       # if you change it, give the plugin the same: run_dir=... in plugstack.conf

@@ -104,6 +104,8 @@ type Interposer struct {
 type Live struct {
 	Interval         time.Duration `mapstructure:"interval"`
 	UpdatesPerMinute int           `mapstructure:"updates_per_minute"` // for the whole node; 0 for none
+	// ClusterUpdatesPerMinute is divided evenly among the nodes that have GPUs.
+	ClusterUpdatesPerMinute int `mapstructure:"cluster_updates_per_minute"`
 }
 
 // GPU overrides settings for the GPUs that Match names.
@@ -142,7 +144,7 @@ func Defaults() Config {
 		Interposer: Interposer{Enabled: true, MIG: true},
 		Guests:     guestDefaults(),
 		Pack:       packDefaults(),
-		Live:       Live{Interval: 5 * time.Minute, UpdatesPerMinute: 2},
+		Live:       Live{Interval: 5 * time.Minute, UpdatesPerMinute: 2, ClusterUpdatesPerMinute: 600},
 		History:    historyDefaults(),
 	}
 }

@@ -163,6 +163,7 @@ func (c *Config) validate() []error {
 		within("mig.srun_wait", c.MIG.SrunWait, 0, 5*time.Minute),
 		within("live.interval", c.Live.Interval, time.Second, day),
 		within("live.updates_per_minute", c.Live.UpdatesPerMinute, 0, 600),
+		within("live.cluster_updates_per_minute", c.Live.ClusterUpdatesPerMinute, 1, 60000),
 	}
 	for i, gpu := range c.GPUs {
 		if gpu.Match == "" {

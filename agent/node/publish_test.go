@@ -23,6 +23,13 @@ type comments struct {
 	text  map[uint32]string
 	calls map[uint32]int
 	total int
+
+	nodes, counts int
+}
+
+func (c *comments) CountGPUNodes(context.Context) (int, error) {
+	c.counts++
+	return c.nodes, nil
 }
 
 func (c *comments) EditAdminComment(_ context.Context, job share.Job, edit func(string) string) error {
@@ -97,6 +104,22 @@ func TestLiveFiguresKeepToTheBudgetAndStarveNobody(t *testing.T) {
 		}
 		if most := 20 + 2*minutes; slurm.total > most || slurm.total < most-2 || len(slurm.calls) == long {
 			t.Errorf("%d updates for %d jobs, with a budget of %d", slurm.total, len(slurm.calls), most)
+		}
+	})
+}
+
+func TestALargeClustersNodesDivideOneBudget(t *testing.T) {
+	t.Parallel()
+	withLiveFigures(t, config.Defaults(), func(slurm *comments, start func(uint32) func(), pass func(time.Duration)) {
+		slurm.nodes = 2000
+		for id := range uint32(16) {
+			start(id + 1)
+		}
+		pass(10 * time.Minute)
+		before := slurm.total
+		pass(100 * time.Minute)
+		if perMinute := (slurm.total - before) * slurm.nodes / 100; perMinute < 580 || perMinute > 620 || slurm.counts != 1 {
+			t.Errorf("the cluster sends %d updates a minute, and the node has counted it %d times", perMinute, slurm.counts)
 		}
 	})
 }

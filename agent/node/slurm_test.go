@@ -152,6 +152,8 @@ func (s *scriptedSlurm) Resize(context.Context, slurm.Job, int) error       { re
 func (s *scriptedSlurm) Drain(context.Context, string, string) error        { return s.call("Drain") }
 func (s *scriptedSlurm) Publish(context.Context, string, share.Offer) error { return s.call("Publish") }
 
+func (s *scriptedSlurm) CountGPUNodes(context.Context) (int, error) { return 1, nil }
+
 func (s *scriptedSlurm) EditAdminComment(context.Context, share.Job, func(string) string) error {
 	return s.call("EditAdminComment")
 }

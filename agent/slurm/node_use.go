@@ -1,6 +1,7 @@
 package slurm
 
 import (
+	"context"
 	"strconv"
 	"strings"
 )
@@ -76,4 +77,16 @@ func sharesTaken(configured, allocated string) *int {
 	}
 	held, _ := ParseTRES(allocated)
 	return new(held.Shards + held.MPS)
+}
+
+// CountGPUNodes counts the cluster's nodes that have GPUs.
+func (c Client) CountGPUNodes(ctx context.Context) (int, error) {
+	text, err := c.run(ctx, "sinfo", "--local", "--noheader", "--all", "--Node", "--format=%N %G")
+	names := map[string]bool{} // A node comes once for each of its partitions.
+	for line := range strings.Lines(text) {
+		if name, gres, _ := strings.Cut(strings.TrimSpace(line), " "); len(Node{GRES: gres}.Counts("gpu")) > 0 {
+			names[name] = true
+		}
+	}
+	return len(names), err
 }

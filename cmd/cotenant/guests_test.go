@@ -31,7 +31,7 @@ func TestALoginNodeShowsWhatAGuestGainedAndItsOwnerLost(t *testing.T) {
 		printed(t, command, "job 2, a guest, has gained 10 min", "job 1 has had guests for 20 min, and lost at most 8 s", "3 train ada guest", "80% ", "48.0 GiB of 80.0 GiB")
 	}
 	printed(t, "report 1", "idle GPU time for 20 min, and delayed its kernels by at most 6 s", "waited 2 s")
-	printed(t, "report 2", "it was a guest", "10 min was time that others held and left idle. It delayed them by at most 6 s")
+	printed(t, "report 2", "as a guest on one", "10 min was time that others held and left idle. They lost at most 6 s to it")
 	printed(t, "report 3", "has sent no figures yet")
 	if out := printed(t, "idle"); strings.Contains(out, "Job 3") {
 		t.Errorf("a guest holds nothing, and so is never idle:\n%s", out)

@@ -12,8 +12,8 @@ func (r Report) drawGuests(s *text.Screen) {
 		s.Paragraph(label(s, "Guests"), hosting.Describe())
 	}
 	if visit := r.Usage.Visit; visit != nil {
-		sentence := fmt.Sprintf("Its kernels ran for %s, of which %s was time that others held and left idle. It delayed them by at most %s (estimate).",
-			text.Span(visit.GPUSeconds), text.Span(visit.GainedSeconds), text.Span(visit.OwnersLostSeconds))
+		sentence := fmt.Sprintf("Its kernels ran for %s, of which %s was time that others held and left idle. They lost %s to it (estimate).",
+			text.Span(visit.GPUSeconds), text.Span(visit.GainedSeconds), atMost(visit.OwnersLostSeconds))
 		if visit.SentAway != "" {
 			sentence += " It was sent away, since " + text.Clean(visit.SentAway.Why()) + "."
 		}
@@ -29,13 +29,21 @@ func describeGuests(gpu share.GPUStatus) (lines []string) {
 				text.Word(job.DisplayID), text.Span(visit.GainedSeconds)))
 		}
 		if hosting := job.Hosting; hosting != nil && hosting.Seconds > 0 {
-			lines = append(lines, fmt.Sprintf("job %s has had guests for %s, and lost at most %s to them (estimate)",
-				text.Word(job.DisplayID), text.Span(hosting.Seconds), text.Span(hosting.LostSeconds+hosting.MemoryWaitSeconds)))
+			lines = append(lines, fmt.Sprintf("job %s has had guests for %s, and lost %s to them (estimate)",
+				text.Word(job.DisplayID), text.Span(hosting.Seconds), atMost(hosting.LostSeconds+hosting.MemoryWaitSeconds)))
 		}
 	}
 	if counts := gpu.Guests; counts != nil && (counts.GPUSeconds > 0 || counts.SentAway > 0) {
-		lines = append(lines, fmt.Sprintf("since the agent started, guests have gained %s, owners have lost at most %s (estimate), and %s had to leave",
-			text.Span(counts.GainedSeconds), text.Span(counts.OwnersLostSeconds+counts.MemoryWaitSeconds), text.Count(int(counts.SentAway), "guest")))
+		lines = append(lines, fmt.Sprintf("since the agent started, guests have gained %s, owners have lost %s (estimate), and %s had to leave",
+			text.Span(counts.GainedSeconds), atMost(counts.OwnersLostSeconds+counts.MemoryWaitSeconds), text.Count(int(counts.SentAway), "guest")))
 	}
 	return lines
+}
+
+// atMost prints an upper bound on a loss.
+func atMost(seconds float64) string {
+	if seconds == 0 {
+		return "no time"
+	}
+	return "at most " + text.Span(seconds)
 }

@@ -213,7 +213,7 @@ func describeHolding(held share.Allocation) string {
 		return "one whole " + gpu
 	}
 	if held.Mode == share.Guest {
-		return "nothing: it was a guest on one " + gpu
+		return "nothing, as a guest on one " + gpu
 	}
 	return fmt.Sprintf("%s of one %s (--gres=%s:%d)", text.Percent(held.Share), gpu, held.GRES, held.Count)
 }

@@ -37,7 +37,7 @@ func (r *rig) consoles() []int {
 }
 
 func TestAJobCostsOneCallAndItsStepsAndSamplesNone(t *testing.T) {
-	r := start(t, set("sample_interval=100ms"), func(o *cluster.Options) { o.NoCoscheduler = true })
+	r := start(t, set("sample_interval=100ms", "live.updates_per_minute=0"), func(o *cluster.Options) { o.NoCoscheduler = true })
 	const job, nodes = "REQUEST_JOB_INFO_SINGLE", "REQUEST_NODE_INFO"
 	// Listing the queue would count too, so the jobs are awaited by their files.
 	run := func(name string) {

@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"os"
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"cotenant/cmd/report"
 	"cotenant/sandbox/cluster"
@@ -28,7 +30,8 @@ func (r *rig) occupy(name, options string) (started bool) {
 }
 
 func TestALoginNodeSeesRunningJobsAsFarAsPrivateDataAllows(t *testing.T) {
-	r := start(t, func(o *cluster.Options) { o.Site, o.GPUs, o.NoCoscheduler = true, 1, true })
+	r := start(t, set("sample_interval=200ms"), func(o *cluster.Options) { o.Site, o.GPUs, o.NoCoscheduler = true, 1, true })
+	began := time.Now()
 	owner, other := r.as(alice), r.as(bob)
 	r.sh("sacctmgr -i add account lab && sacctmgr -i add user proxy,daemon account=lab")
 	job := owner.submit("--gres=shard:2 -J secret", "gpuload --gap=20ms alloc=1G touch=working busy-until=done")
@@ -49,6 +52,11 @@ func TestALoginNodeSeesRunningJobsAsFarAsPrivateDataAllows(t *testing.T) {
 	r.want(owner.sh("cotenant status"), "secret", "62.5%", "1.0 GiB of 19.2 GiB", "Age")
 	r.wantNot(other.sh("cotenant status --json; cotenant top; cotenant idle; cotenant avail; scontrol show node; cotenant report %s; true", job), "secret", "proxy", "cotenant-live")
 	r.want(other.sh("cotenant explain %s", waiting), "the most that is free on one is 3", "--gpu-share=37.5%")
+
+	// Each of the two jobs has an update at 5 s, and then whenever its age has doubled.
+	if updates := r.callsOf("REQUEST_UPDATE_JOB"); updates < 2 || float64(updates) > 2*(1+math.Log2(time.Since(began).Seconds()/5)) {
+		t.Errorf("slurmctld had %d updates in %v", updates, time.Since(began))
+	}
 
 	r.touch("done")
 	r.finish(job, "COMPLETED")
@@ -164,5 +172,4 @@ func TestALoginNodeSeesGuests(t *testing.T) {
 	})
 	r.want(r.reportText(guest), "time that others held and left idle")
 	r.want(r.reportText(owner), "Guests used the job's idle GPU time")
-	t.Log(r.sh("cotenant status; cotenant top; cotenant report %s; cotenant explain %[1]s; cotenant report %s", guest, owner))
 }

@@ -24,15 +24,18 @@ const (
 	liveNodes, liveTurn = 8, time.Second
 
 	livePoll = time.Second
+	// Counting the nodes fetches their whole table, so it is seldom done.
+	recountAfter, retryCountAfter = 24 * time.Hour, 10 * time.Minute
 )
 
 // Comments is what live figures ask of Slurm.
 type Comments interface {
 	// EditAdminComment leaves the field alone if edit returns the text as it was.
 	EditAdminComment(ctx context.Context, job share.Job, edit func(string) string) error
+	CountGPUNodes(ctx context.Context) (int, error)
 }
 
-// Live puts each running job's figures into its AdminComment, within a budget for the whole node.
+// Live puts each running job's figures into its AdminComment, within the node's budget and its part of the cluster's.
 type Live struct {
 	node      *roster.Roster
 	slurm     Comments
@@ -40,6 +43,9 @@ type Live struct {
 	jobs      map[*roster.Job]*published
 	servedNew bool // The last turn was a job's first.
 	failed    bool // The last update failed, and the log has said so.
+
+	gpuNodes  int // that divide the cluster's budget
+	recountAt time.Time
 }
 
 // published is where one job stands.
@@ -50,7 +56,7 @@ type published struct {
 
 // NewLive publishes nothing before Run.
 func NewLive(node *roster.Roster, comments Comments) *Live {
-	return &Live{node: node, slurm: comments, budget: rate.NewLimiter(0, liveBurst)}
+	return &Live{node: node, slurm: comments, budget: rate.NewLimiter(0, liveBurst), gpuNodes: 1}
 }
 
 // Run publishes until ctx ends.
@@ -64,7 +70,6 @@ func (l *Live) Run(ctx context.Context) {
 // neither kind can starve the other, and within a kind the one that has waited longest goes first.
 func (l *Live) round(ctx context.Context, now time.Time) {
 	settings := l.node.Settings().Live
-	l.budget.SetLimitAt(now, rate.Limit(settings.UpdatesPerMinute)/60)
 	var due []*roster.Job
 	running := map[*roster.Job]*published{}
 	for _, j := range l.node.Jobs() {
@@ -79,13 +84,25 @@ func (l *Live) round(ctx context.Context, now time.Time) {
 			due = append(due, j)
 		}
 	}
-	l.jobs = running
+	if l.jobs = running; len(due) > 0 && !now.Before(l.recountAt) {
+		l.countNodes(ctx, now)
+	}
+	perMinute := min(float64(settings.UpdatesPerMinute), float64(settings.ClusterUpdatesPerMinute)/float64(l.gpuNodes))
+	l.budget.SetLimitAt(now, rate.Limit(perMinute/60))
 	slices.SortStableFunc(due, func(a, b *roster.Job) int { return running[a].last.Compare(running[b].last) })
 	for len(due) > 0 && l.budget.AllowN(now, 1) {
 		at := max(slices.IndexFunc(due, func(j *roster.Job) bool { return running[j].last.IsZero() != l.servedNew }), 0)
 		p := running[due[at]]
 		l.publish(ctx, due[at], p)
 		l.servedNew, p.last, due = p.last.IsZero(), now, slices.Delete(due, at, at+1)
+	}
+}
+
+// countNodes keeps the last count if Slurm gives none.
+func (l *Live) countNodes(ctx context.Context, now time.Time) {
+	l.recountAt = now.Add(retryCountAfter)
+	if count, err := l.slurm.CountGPUNodes(ctx); err == nil {
+		l.gpuNodes, l.recountAt = max(count, 1), now.Add(recountAfter)
 	}
 }
 

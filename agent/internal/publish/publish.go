@@ -177,7 +177,7 @@ func (p *Publisher) describe(c *roster.Card) share.GPUOffer {
 // taken counts as Slurm does, so a job that was refused is in it until it ends.
 func (p *Publisher) taken(c *roster.Card) (count int) {
 	for _, j := range p.node.Jobs() {
-		if j.Card() == c && j.HoldsShare() {
+		if j.Card() == c && j.HoldsShare() && !j.IsGuest() {
 			count += cmp.Or(j.Padded, j.Allocation().Count)
 		}
 	}

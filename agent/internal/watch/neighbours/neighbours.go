@@ -17,9 +17,9 @@ const atWork = 0.02
 // Watcher implements watch.Watcher.
 type Watcher struct{}
 
-// Watch passes over whole GPUs.
+// Watch passes over whole GPUs, and guests.
 func (Watcher) Watch(j *roster.Job) watch.Observer {
-	if !j.HoldsShare() {
+	if !j.HoldsShare() || j.IsGuest() {
 		return nil
 	}
 	var last *watch.Observation
