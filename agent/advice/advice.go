@@ -46,6 +46,9 @@ func next(runs []share.Run) Advice {
 		return Advice{Reasons: []string{reason}}
 	}
 	p := plan{evidence: gather(runs)}
+	if p.held.Mode == share.Guest {
+		return p.forGuest()
+	}
 	if p.used == nil && p.memory == nil && !p.outOfMemory && !p.neighbourFault {
 		return Advice{Reasons: []string{"Too little of this job's GPU use was measured."}}
 	}

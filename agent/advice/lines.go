@@ -43,6 +43,9 @@ func heldLine(run share.Run) string {
 	if held.Mode == share.Whole {
 		return fmt.Sprintf("job %s held %d x %s on %s", run.DisplayID, len(run.Allocations), held.GPUName, run.Node)
 	}
+	if held.Mode == share.Guest {
+		return fmt.Sprintf("job %s was a guest on one %s on %s", run.DisplayID, held.GPUName, run.Node)
+	}
 	how := string(held.Mode)
 	if held.Cap == share.Elastic {
 		how += ", with more while its neighbours idle"

@@ -13,7 +13,7 @@ func (r Report) drawGuests(s *text.Screen) {
 	}
 	if visit := r.Usage.Visit; visit != nil {
 		sentence := fmt.Sprintf("Its kernels ran for %s, of which %s was time that others held and left idle. They lost %s to it (estimate).",
-			text.Span(visit.GPUSeconds), text.Span(visit.GainedSeconds), atMost(visit.OwnersLostSeconds))
+			text.Span(visit.GPUSeconds), text.Span(visit.GainedSeconds), describeLoss(visit.OwnersLostSeconds))
 		if visit.SentAway != "" {
 			sentence += " It was sent away, since " + text.Clean(visit.SentAway.Why()) + "."
 		}
@@ -30,18 +30,18 @@ func describeGuests(gpu share.GPUStatus) (lines []string) {
 		}
 		if hosting := job.Hosting; hosting != nil && hosting.Seconds > 0 {
 			lines = append(lines, fmt.Sprintf("job %s has had guests for %s, and lost %s to them (estimate)",
-				text.Word(job.DisplayID), text.Span(hosting.Seconds), atMost(hosting.LostSeconds+hosting.MemoryWaitSeconds)))
+				text.Word(job.DisplayID), text.Span(hosting.Seconds), describeLoss(hosting.LostSeconds+hosting.MemoryWaitSeconds)))
 		}
 	}
 	if counts := gpu.Guests; counts != nil && (counts.GPUSeconds > 0 || counts.SentAway > 0) {
 		lines = append(lines, fmt.Sprintf("since the agent started, guests have gained %s, owners have lost %s (estimate), and %s had to leave",
-			text.Span(counts.GainedSeconds), atMost(counts.OwnersLostSeconds+counts.MemoryWaitSeconds), text.Count(int(counts.SentAway), "guest")))
+			text.Span(counts.GainedSeconds), describeLoss(counts.OwnersLostSeconds+counts.MemoryWaitSeconds), text.Count(int(counts.SentAway), "guest")))
 	}
 	return lines
 }
 
-// atMost prints an upper bound on a loss.
-func atMost(seconds float64) string {
+// describeLoss prints an upper bound on a loss.
+func describeLoss(seconds float64) string {
 	if seconds == 0 {
 		return "no time"
 	}
