@@ -24,11 +24,14 @@ type Use struct {
 	Source    string
 	Memory    *float64
 	Processes map[int]uint64 // those of the job that hold GPU memory
+	// Worked is set if a process ran kernels on a device that is the job's alone. The driver's busy
+	// figure is of its last fraction of a second, and can miss what this has seen.
+	Worked bool
 }
 
 // Attribute works out one job's use from the best source that can see it.
 func Attribute(device Device, claim Claim) Use {
-	use := Use{Processes: device.Memory}
+	use := Use{Processes: device.Memory, Worked: claim.Alone && sum(device.ProcessBusy) > 0}
 	if !claim.Alone {
 		use.Processes = pick(device.Memory, claim)
 	}

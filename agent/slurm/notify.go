@@ -2,12 +2,20 @@ package slurm
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"strings"
 )
+
+// ErrNoTerminal means that nothing listens for a job, as after salloc --no-shell.
+var ErrNoTerminal = errors.New("the job has no terminal")
 
 // Notify prints a line on the terminal of a job's srun or salloc, or into a batch job's standard error.
 func (c Client) Notify(ctx context.Context, job Job, message string) error {
 	_, err := c.run(ctx, "scontrol", "notify", fmt.Sprint(job.JobID), message)
+	if err != nil && !job.Batch && strings.Contains(err.Error(), "presently disabled") {
+		return ErrNoTerminal
+	}
 	return err
 }
 

@@ -14,11 +14,13 @@ func TestIdleHoldersAreWarnedAndCancelled(t *testing.T) {
 	array := r.submit("--gres=shard:1 --array=0-1", `if [ $SLURM_ARRAY_TASK_ID = 0 ]; then `+works+`; else sleep 600; fi`)
 	stops := r.submit("--gres=gpu:1", "gpuload alloc=2G busy=1s wait=never")
 	noStep := r.submit("-N2 --gres=shard:1", "sleep 600")
+	r.sh("salloc --no-shell -J unheard --gres=shard:1")
+	noShell := r.sh("squeue -h -n unheard -o %%i")
 	terminal, _ := r.try("salloc --gres=shard:1 sh -c 'while squeue -h -t R -j $SLURM_JOB_ID | grep -q .; do sleep 0.2; done'")
 	r.want(terminal, "has not used its GPU", "was cancelled by the site's policy")
 
 	// The array's id is that of its last task.
-	for _, job := range []string{stops, noStep, array} {
+	for _, job := range []string{stops, noStep, noShell, array} {
 		r.await("job "+job+" to be cancelled", func() bool {
 			report, _ := r.try("cotenant report %s", job)
 			return strings.Contains(report, "CANCELLED") && strings.Contains(report, "policy")

@@ -116,7 +116,7 @@ func TestAStepThatWaitsForTheAgentHearsScancel(t *testing.T) {
 
 func TestNoRoomOnOneOfTwoNodes(t *testing.T) {
 	r := start(t, oneGPU, twoNodes, noCoscheduler, set("mode=mig", "mig.batch_wait=0", "mig.srun_wait=0"))
-	full, other := r.NodeNames[0], r.NodeNames[1]
+	other, full := r.NodeNames[0], r.NodeNames[1] // A job's script runs on its first node.
 	held := r.hold(7, "--gres=shard:1 -w "+full)
 
 	onTheFullNode := func() string {

@@ -92,6 +92,10 @@ type Terms struct {
 
 // Under returns these terms with those of a later policy laid over them.
 func (t Terms) Under(later Terms) Terms {
+	// More patience for some jobs must not leave them to be cancelled before their warning is due.
+	if limits := t.IdleLimits(); limits.Cancel > 0 && later.IdleWarn >= t.IdleCancel {
+		t.IdleCancel = later.IdleWarn + Patience(limits.Grace())
+	}
 	return Terms{
 		OneGPU: cmp.Or(later.OneGPU, t.OneGPU), MaxShare: cmp.Or(later.MaxShare, t.MaxShare),
 		FirstRun: cmp.Or(later.FirstRun, t.FirstRun), ExtendTime: cmp.Or(later.ExtendTime, t.ExtendTime),

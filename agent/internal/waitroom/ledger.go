@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/google/renameio/v2"
+
 	"cotenant/agent/internal/roster"
 	"cotenant/agent/jobdir"
 	"cotenant/agent/slurm"
@@ -48,7 +50,7 @@ func openLedger(j *roster.Job) (l ledger) {
 func (l ledger) save(j *roster.Job) {
 	text, err := json.Marshal(l)
 	if err == nil {
-		err = os.WriteFile(ledgerPath(j.Dir), text, 0o600)
+		err = renameio.WriteFile(ledgerPath(j.Dir), text, 0o600, renameio.WithTempDir(string(j.Dir)))
 	}
 	if err != nil {
 		j.Log.WithError(err).Warn("the next agent will not know how long the job has waited")

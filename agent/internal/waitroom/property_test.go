@@ -321,11 +321,12 @@ func TestALargeJobWaitsOnlyForTheJobsInItsWay(t *testing.T) {
 }
 
 func TestJobsThatWaitForEachOtherBothRun(t *testing.T) {
-	for lead := range 2 { // In the same second, or one after the other.
+	for variant := range 6 {
+		lead, gap := variant%2, variant/2 // They start in the same second or not, in each of the three places.
 		synctest.Test(t, func(t *testing.T) {
 			w := newWorld(t, 0, 2, 1, config.Defaults())
-			for range 2 {
-				w.submit(2, 2, 100, time.Hour)
+			for i := range 3 {
+				w.submit(2, 2, 100, map[bool]time.Duration{true: 10 * time.Second, false: time.Hour}[i == gap])
 			}
 			for range 30 {
 				w.second()

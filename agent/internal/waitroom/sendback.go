@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -144,6 +145,11 @@ func (q *Room) readmit(ctx context.Context, r *returned, job slurm.Job) error {
 	if paused && !stranded {
 		changes = append(changes, slurm.StartIn(0))
 	}
+	if paused && !stranded && job.IsHeterogeneous() {
+		if err := q.wakeOtherComponents(ctx, job, rules); err != nil {
+			return err
+		}
+	}
 	if len(changes) > 0 {
 		if err := q.slurm.Update(ctx, job.DisplayID, changes...); err != nil {
 			return err
@@ -154,6 +160,21 @@ func (q *Room) readmit(ctx context.Context, r *returned, job slurm.Job) error {
 		r.Woken = time.Now()
 	}
 	return nil
+}
+
+// wakeOtherComponents ends the pause of the rest of a heterogeneous job, whose ids follow that of the whole.
+func (q *Room) wakeOtherComponents(ctx context.Context, job slurm.Job, rules slurm.RequeueRules) error {
+	first, err := strconv.ParseUint(job.WholeID(), 10, 32)
+	for id := uint32(first); err == nil; id++ {
+		var part slurm.Job
+		if part, err = q.slurm.Job(ctx, id, q.node.Name); errors.Is(err, slurm.ErrNoJob) || err == nil && part.WholeID() != job.WholeID() {
+			return nil
+		}
+		if err == nil && id != job.JobID && part.Priority > 0 && rules.IsPaused(part) {
+			err = q.slurm.Update(ctx, part.DisplayID, slurm.StartIn(0))
+		}
+	}
+	return err
 }
 
 func sameHosts(a, b string) bool {

@@ -53,15 +53,18 @@ func (c occasion) act(ctx context.Context, here spell) {
 // everywhere narrows a spell to the time for which the job was running, and idle on all its nodes.
 func (c occasion) everywhere(ctx context.Context, job slurm.Job, idle spell) (spell, error) {
 	exempt := job.Reservation != "" && slices.Contains(c.settings.Idle.ExemptReservations, job.Reservation)
+	if job.State != "RUNNING" { // Slurm gives no time for the end of a stop by signal.
+		c.stopped = time.Now()
+	}
 	if idle.length() == 0 || job.State != "RUNNING" || job.Restart != c.job.Restart || exempt {
 		return spell{}, nil
 	}
-	idle.from = later(idle.from, job.Resumed)
-	if len(c.job.Nodes) < 2 {
+	idle.from = later(idle.from, later(job.Resumed, c.stopped))
+	if len(job.Nodes) < 2 { // It may have given some up.
 		return idle, nil
 	}
-	others, err := c.Slurm.Nodes(ctx, c.job.Nodes[1:]...)
-	if err != nil || len(others) < len(c.job.Nodes)-1 {
+	others, err := c.Slurm.Nodes(ctx, job.Nodes[1:]...)
+	if err != nil || len(others) < len(job.Nodes)-1 {
 		return spell{}, err
 	}
 	for _, node := range others {
@@ -93,7 +96,7 @@ func (c occasion) take(ctx context.Context, job slurm.Job, idle spell) error {
 		c.warned = time.Time{}
 	}
 	switch step := c.due(idle, c.limits); {
-	case step != nothing && (c.settings.Idle.DryRun || c.settings.ObserveOnly):
+	case step != nothing && c.told.dryRun:
 		c.rehearse(step, idle)
 	case step == warning:
 		return c.warn(ctx, job, idle)
@@ -120,7 +123,8 @@ func (c occasion) record(action share.IdleAction) {
 	c.job.Update(func(run *share.Run) { run.Usage.IdleAction = action })
 }
 
-// warn counts as given if the job's output or terminal took it. Without that, the job is never cancelled.
+// warn counts as given if the job's output or terminal took it, or its comment if it has neither. Without that,
+// the job is never cancelled.
 func (c occasion) warn(ctx context.Context, job slurm.Job, idle spell) error {
 	message := fmt.Sprintf("job %s has not used its GPU for %s.", job.DisplayID, spoken(idle.length()))
 	remark := idleRemark
@@ -131,7 +135,11 @@ func (c occasion) warn(ctx context.Context, job slurm.Job, idle spell) error {
 	} else {
 		message += " If it no longer needs the GPU, please end it: scancel " + job.DisplayID
 	}
-	if err := c.Slurm.Notify(ctx, job, "cotenant: "+message); err != nil {
+	err := c.Slurm.Notify(ctx, job, "cotenant: "+message)
+	if errors.Is(err, slurm.ErrNoTerminal) {
+		err = c.Slurm.Update(ctx, job.DisplayID, job.Remark(remark))
+	}
+	if err != nil {
 		return err
 	}
 	c.warned, c.remarked = time.Now(), true

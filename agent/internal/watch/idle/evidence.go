@@ -23,7 +23,7 @@ func isIdle(last, o *watch.Observation, interval time.Duration) bool {
 		return false
 	}
 	for _, use := range o.Uses {
-		if use.Busy == nil && !hasNoProcess(o) || use.Busy != nil && *use.Busy >= busyAbove {
+		if use.Worked || use.Busy == nil && !hasNoProcess(o) || use.Busy != nil && *use.Busy >= busyAbove {
 			return false
 		}
 	}

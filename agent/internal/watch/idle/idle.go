@@ -48,9 +48,17 @@ type watched struct {
 	acting   atomic.Bool // While it is set, what follows belongs to the task that acts, and otherwise to the observer.
 
 	warned   time.Time // when this spell's warning was given
+	told     terms     // those that the warning gave
+	stopped  time.Time // when Slurm last said that the job was not running
 	lookAt   time.Time // Slurm is not asked before this.
 	remarked bool      // Our remark may be in the job's comment.
 	finished bool      // It has been cancelled, or would have been.
+}
+
+// terms are what a warning tells its job. Under new ones the job is warned anew.
+type terms struct {
+	limits policy.IdleLimits
+	dryRun bool
 }
 
 // Watch begins to time the job's idleness. The other components of a heterogeneous job may be at work, and cannot be seen.
@@ -79,6 +87,9 @@ func (w *watched) observe(ctx context.Context, o *watch.Observation) {
 	// A job's first node decides for all.
 	if w.acting.Load() || len(w.job.Nodes) > 0 && w.job.Nodes[0] != w.Node.Name {
 		return
+	}
+	if now := (terms{w.limits, w.settings.Idle.DryRun || w.settings.ObserveOnly}); now != w.told {
+		w.told, w.warned, w.finished = now, time.Time{}, w.finished && !w.told.dryRun
 	}
 	if w.since.IsZero() || w.warned.Before(w.since) {
 		w.warned = time.Time{}

@@ -142,15 +142,16 @@ func TestWhatTheSettingsDoToAnIdleJob(t *testing.T) {
 		action share.IdleAction
 	}{
 		tenAndThirty: {[]string{"10m warned", "30m cancelled"}, share.IdleCancelled},
-		"policies: [{partition: gpu, idle_warn: 10m}]":                                    {[]string{"10m warned"}, share.IdleWarned},
-		"policies: [{partition: gpu, idle_cancel: 30m}]":                                  {[]string{"15m warned", "30m cancelled"}, share.IdleCancelled},
-		"policies: [{partition: gpu, idle_warn: 1h}, {qos: normal, idle_cancel: 30m}]":    {[]string{"15m warned", "30m cancelled"}, share.IdleCancelled},
-		"policies: [{partition: gpu, idle_cancel: 30m}, {qos: normal, idle_warn: never}]": {},
-		"policies: [{partition: other, idle_cancel: 30m}]":                                {},
-		tenAndThirty + "idle: {exempt_users: [ann]}":                                      {},
-		tenAndThirty + "idle: {exempt_reservations: [course]}":                            {},
-		tenAndThirty + "idle: {dry_run: true}":                                            {nil, share.IdleWouldCancel},
-		tenAndThirty + "observe_only: true":                                               {nil, share.IdleWouldCancel},
+		"policies: [{partition: gpu, idle_warn: 10m}]":                                                {[]string{"10m warned"}, share.IdleWarned},
+		"policies: [{partition: gpu, idle_cancel: 30m}]":                                              {[]string{"15m warned", "30m cancelled"}, share.IdleCancelled},
+		"policies: [{partition: gpu, idle_warn: 1h}, {qos: normal, idle_cancel: 30m}]":                {[]string{"15m warned", "30m cancelled"}, share.IdleCancelled},
+		"policies: [{partition: gpu, idle_cancel: 30m}, {qos: normal, idle_warn: never}]":             {},
+		"policies: [{partition: gpu, idle_warn: 1m, idle_cancel: 6m}, {qos: normal, idle_warn: 20m}]": {[]string{"20m warned", "25m cancelled"}, share.IdleCancelled},
+		"policies: [{partition: other, idle_cancel: 30m}]":                                            {},
+		tenAndThirty + "idle: {exempt_users: [ann]}":                                                  {},
+		tenAndThirty + "idle: {exempt_reservations: [course]}":                                        {},
+		tenAndThirty + "idle: {dry_run: true}":                                                        {nil, share.IdleWouldCancel},
+		tenAndThirty + "observe_only: true":                                                           {nil, share.IdleWouldCancel},
 	} {
 		inBubble(t, settings, func(t *testing.T) {
 			w := newWorld(t, settings, "n1")
@@ -170,6 +171,10 @@ func TestWhatTheSettingsDoToAnIdleJob(t *testing.T) {
 func TestAMomentOfUseOrDoubtStartsTheTimeAgain(t *testing.T) {
 	for name, change := range map[string]func(*watch.Observation) bool{
 		"one of its GPUs works": func(o *watch.Observation) bool { o.Uses[1].Busy = new(0.01); return true },
+		"it worked between two of the driver's figures": func(o *watch.Observation) bool {
+			o.Uses[1] = monitor.Attribute(monitor.Device{Busy: new(0.0), ProcessBusy: map[int]float64{9: 0.01}}, monitor.Claim{Alone: true})
+			return true
+		},
 		"one cannot be read":    func(o *watch.Observation) bool { o.Uses[1].Busy = nil; return true },
 		"its owner logs in":     func(o *watch.Observation) bool { o.Device.Memory = map[int]uint64{os.Getpid(): 1}; return true },
 		"it launches":           func(o *watch.Observation) bool { o.Kernels.Launches++; return true },
@@ -207,6 +212,44 @@ func TestASuspendedJobIsNotIdle(t *testing.T) {
 		w.pass(20)
 		w.want("50m warned", "1h10m warned")
 	})
+}
+
+func TestAStoppedJobIsNotIdle(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t, tenAndThirty, "n1")
+		w.job.State = "STOPPED"
+		w.pass(40)
+		w.job.State = "RUNNING"
+		w.pass(8)
+		w.want()
+	})
+}
+
+func TestAJobThatGaveUpANodeIsJudgedByTheRest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t, tenAndThirty, "n1", "n2")
+		w.job.Nodes, w.nodes = w.job.Nodes[:1], w.nodes[:1]
+		w.pass(11)
+		w.want("10m warned")
+	})
+}
+
+func TestNewTermsBringANewWarningAndItsWholeTime(t *testing.T) {
+	for before, events := range map[string][]string{
+		tenAndThirty + "idle: {dry_run: true}":                          nil,
+		"policies: [{partition: gpu, idle_warn: 10m}]":                  {"10m warned"},
+		"policies: [{partition: gpu, idle_warn: 10m, idle_cancel: 5h}]": {"10m warned"},
+	} {
+		for reloadAt, after := range map[int][]string{25: {"25m warned", "45m cancelled"}, 35: {"35m warned", "55m cancelled"}} {
+			inBubble(t, before, func(t *testing.T) {
+				w := newWorld(t, before, "n1")
+				w.pass(reloadAt)
+				w.nodes[0].roster.Reload(*newWorld(t, tenAndThirty, "n1").nodes[0].roster.Settings())
+				w.pass(30)
+				w.want(append(slices.Clone(events), after...)...)
+			})
+		}
+	}
 }
 
 func TestANodeThatFallsSilentSavesTheJob(t *testing.T) {
