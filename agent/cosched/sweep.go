@@ -24,7 +24,8 @@ const (
 // sweep is an array whose pending tasks are sized by those that have ended.
 type sweep struct {
 	id        profile.Identity
-	applied   sweepNeeds
+	needs     sweepNeeds
+	resized   map[uint32]bool // the records that have those needs; nil once all have
 	notBefore time.Time
 	due       bool // a task has ended or the demand has changed since it was looked at
 }
@@ -77,17 +78,20 @@ func (l *learner) resizeSweeps(ctx context.Context, pressure float64, demandChan
 			continue
 		}
 		needs, known := l.needsOf(s.id, pressure)
-		if s.due = false; known && needs == s.applied {
+		if s.due = false; known && needs == s.needs && s.resized == nil {
 			continue
 		}
 		if !known { // The next task's end brings it back.
 			delete(l.sweeps, array)
 			continue
 		}
+		if needs != s.needs || s.resized == nil {
+			s.needs, s.resized = needs, map[uint32]bool{}
+		}
 		l.sweepCalls.spend()
 		batches, err := l.Slurm.Unstarted(ctx, array)
-		for i := 0; err == nil && i < len(batches); i++ {
-			err = l.resize(ctx, batches[i], needs)
+		if err == nil {
+			err = l.resizeAll(ctx, s, batches)
 		}
 		switch {
 		case err != nil && ctx.Err() == nil:
@@ -96,9 +100,27 @@ func (l *learner) resizeSweeps(ctx context.Context, pressure float64, demandChan
 		case len(batches) == 0:
 			delete(l.sweeps, array)
 		default:
-			s.applied, s.notBefore = needs, time.Now().Add(sweepPause)
+			s.due, s.notBefore = s.resized != nil, time.Now().Add(sweepPause)
 		}
 	}
+}
+
+// resizeAll goes as far as the budget of calls allows.
+func (l *learner) resizeAll(ctx context.Context, s *sweep, batches []slurm.Batch) error {
+	for _, tasks := range batches {
+		if s.resized[tasks.JobID] {
+			continue
+		}
+		if !l.sweepCalls.has(1) {
+			return nil
+		}
+		if err := l.resize(ctx, tasks, s.needs); err != nil {
+			return err
+		}
+		s.resized[tasks.JobID] = true
+	}
+	s.resized = nil
+	return nil
 }
 
 // countFor is the count for tasks with this mark. What max_share does not allow, one_gpu: auto leaves whole.

@@ -12,14 +12,16 @@ import (
 // rangesInACall keeps a list of tasks well under the kernel's limit for an argument.
 const rangesInACall = 4000
 
-// Batch is pending tasks of one array that ask for the same, and have never started.
+// Batch is pending tasks of one array that have never started, and that Slurm keeps in one record. A change
+// of GRES that covers several records reaches only the first, and Slurm calls that a success.
 type Batch struct {
 	Queued          // the first of them
 	IDs    []string // as scontrol takes them; more than one only if there are very many
 	Tasks  int
+	first  int
 }
 
-// Unstarted lists an array's pending tasks. It leaves out those that were requeued, or that are heading for a restart.
+// Unstarted lists an array's pending tasks, in their order. It leaves out those that were requeued, or that are heading for a restart.
 func (c Client) Unstarted(ctx context.Context, array string) ([]Batch, error) {
 	rows, err := c.listQueue(ctx, "--array", "--states=PENDING", "--jobs="+array)
 	if err != nil {
@@ -30,15 +32,17 @@ func (c Client) Unstarted(ctx context.Context, array string) ([]Batch, error) {
 
 func batchesOf(array string, rows []Queued) (batches []Batch) {
 	var tasks [][]int
+	places := map[uint32]int{}
 	for _, row := range rows {
 		number, isOurs := strings.CutPrefix(row.DisplayID, array+"_")
 		task, err := strconv.Atoi(number)
 		if !isOurs || err != nil || row.Restart > 0 {
 			continue
 		}
-		at := slices.IndexFunc(batches, func(b Batch) bool { return b.Request == row.Request && b.Marks.Work == row.Marks.Work })
-		if at < 0 {
+		at, known := places[row.JobID]
+		if !known {
 			at, batches, tasks = len(batches), append(batches, Batch{Queued: row}), append(tasks, nil)
+			places[row.JobID] = at
 		}
 		tasks[at] = append(tasks[at], task)
 	}
@@ -47,7 +51,9 @@ func batchesOf(array string, rows []Queued) (batches []Batch) {
 		for ranges := range slices.Chunk(rangesOf(tasks[i]), rangesInACall) {
 			batches[i].IDs = append(batches[i].IDs, array+"_["+strings.Join(ranges, ",")+"]")
 		}
+		batches[i].first = tasks[i][0]
 	}
+	slices.SortFunc(batches, func(a, b Batch) int { return a.first - b.first })
 	return batches
 }
 

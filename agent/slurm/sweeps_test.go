@@ -6,18 +6,15 @@ import (
 	"time"
 )
 
-func TestPendingTasksAreChangedTogetherUnlessTheyHaveRun(t *testing.T) {
-	task := func(id, request string, restarts int) Queued {
-		return Queued{DisplayID: id, Request: request, Restart: restarts}
-	}
+func TestPendingTasksAreChangedRecordByRecordUnlessTheyHaveRun(t *testing.T) {
 	var ids []string
 	for _, batch := range batchesOf("5", []Queued{
-		task("5_7", "gres:shard:8", 0), task("5_2", "gres:shard:8", 0), task("5_3", "gres:shard:8", 0),
-		task("5_4", "gres:shard:8", 1), task("5_9", "gres:shard:2", 0), task("55_1", "gres:shard:8", 0),
+		{JobID: 5, DisplayID: "5_9"}, {JobID: 5, DisplayID: "5_6"}, {JobID: 5, DisplayID: "5_7"},
+		{JobID: 6, DisplayID: "5_1", Restart: 1}, {JobID: 7, DisplayID: "5_2"}, {JobID: 55, DisplayID: "55_1"},
 	}) {
 		ids = append(ids, batch.IDs...)
 	}
-	if want := []string{"5_[2-3,7-7]", "5_[9-9]"}; !slices.Equal(ids, want) {
+	if want := []string{"5_[2-2]", "5_[6-7,9-9]"}; !slices.Equal(ids, want) {
 		t.Errorf("got %v, want %v", ids, want)
 	}
 }

@@ -43,7 +43,7 @@ type SizedRun struct {
 	DryRun      bool       `json:"dry_run"`
 	Share       float64    `json:"share"`
 	MemoryLimit *uint64    `json:"memory_limit_bytes"`
-	MemoryPeak  *float64   `json:"memory_peak_bytes"`
+	MemoryNeed  *float64   `json:"memory_needed_bytes"` // its peak, or the total that it was refused
 	Fitted      *bool      `json:"fitted"`
 }
 
@@ -57,17 +57,20 @@ func (s *Sizing) Add(job fleet.Job) {
 	}
 	run := job.Runs[0]
 	held, hours := run.Allocations[0], run.End.Sub(run.Start).Hours()
-	sized := SizedRun{JobID: job.JobID, DisplayID: job.DisplayID, User: job.User, Name: job.Name, MemoryPeak: advice.TrustedPeak(run)}
+	sized := SizedRun{JobID: job.JobID, DisplayID: job.DisplayID, User: job.User, Name: job.Name, MemoryNeed: advice.TrustedPeak(run)}
 	var totals *SizingTotals
 	switch run.Sizing.By {
 	case share.ByTrial:
 		totals, sized.DryRun, sized.Share, sized.MemoryLimit = &s.DryRun, true, run.Sizing.TrialShare, &run.Sizing.TrialMemory
-		if sized.MemoryPeak != nil {
-			sized.Fitted = new(*sized.MemoryPeak <= float64(run.Sizing.TrialMemory))
+		if sized.MemoryNeed != nil {
+			sized.Fitted = new(*sized.MemoryNeed <= float64(run.Sizing.TrialMemory))
 		}
 	case share.ByHistory:
 		totals, sized.Share, sized.MemoryLimit = &s.InForce, held.Share, held.MemoryLimit
 		sized.Fitted = new(!run.RanOutOfMemory() && !run.HasNote(share.NoteResized))
+		if kernels := run.Usage.Kernels; run.RanOutOfMemory() && kernels != nil && kernels.LargestRefused > 0 {
+			sized.MemoryNeed = new(float64(kernels.LargestRefused))
+		}
 	default:
 		return
 	}
@@ -124,7 +127,7 @@ func (s *Sizing) Draw(screen *text.Screen) {
 	}
 	rows := append(misfits, others...)
 	screen.Line("")
-	screen.Table([]string{"JobID", "User", "Name", "Policy", "Share", "MemLimit", "MemPeak", "Fitted"}, rows[:min(len(rows), maxSizedListed)])
+	screen.Table([]string{"JobID", "User", "Name", "Policy", "Share", "MemLimit", "MemNeeded", "Fitted"}, rows[:min(len(rows), maxSizedListed)])
 	if more := len(s.Shrunk) - maxSizedListed; more > 0 {
 		screen.Line("and %d more, which --json lists", more)
 	}
@@ -147,7 +150,7 @@ func (t SizingTotals) describeFreed(verb string) string {
 func (r SizedRun) cells() []string {
 	return []string{
 		text.Clean(r.DisplayID), text.Word(r.User), text.Cut(text.Word(r.Name), 24), map[bool]string{true: "dry run", false: "auto"}[r.DryRun], text.Percent(r.Share),
-		text.Or(r.MemoryLimit, share.FormatSize), text.Or(r.MemoryPeak, text.Size),
+		text.Or(r.MemoryLimit, share.FormatSize), text.Or(r.MemoryNeed, text.Size),
 		text.Or(r.Fitted, func(fitted bool) string { return map[bool]string{true: "yes", false: "no"}[fitted] }),
 	}
 }

@@ -79,6 +79,9 @@ func openPage(j *roster.Job, settings meter.Settings) (*meter.Page, error) {
 	settings.ContextBytes = j.ContextReserve()
 	settings.Hint = fmt.Sprintf("The job holds %s of the GPU: ask for more with --gres=%s:N or --gpu-share.",
 		share.FormatPercent(a.Share), a.GRES)
+	if j.Dir.IsRestartable() {
+		settings.Hint = "Its share was chosen for it. If the job cannot carry on, it starts again with a larger one."
+	}
 	if j.IsGuest() {
 		settings.Hint = "The job is a guest: ask for more with --gpu-guest."
 	}
