@@ -33,7 +33,7 @@ memory:
   # kill (its largest GPU process) or warn.
   watchdog: kill
   watchdog_grace: 2s
-  # How often --gpu-grow may restart a job, and how long a job is watched before its growth is judged.
+  # How often --gpu-grow or auto may restart a job, and how long a job is watched before its growth is judged.
   max_growths: 3
   growth_warm_up: 2m
 
@@ -90,7 +90,10 @@ gpus: []
 # After a change, run `cotenant filter-table` on slurmctld's host and reload the agents.
 policies: []
 #  - partition: class  # a name or a list; with qos or account beside it, all must match
-#    one_gpu: 25%      # what a request for one GPU gets: whole, a percentage, or GPU memory such as 20G
+#    one_gpu: 25%      # what a request for one GPU gets: whole, a percentage, or GPU memory such as 20G;
+#                      # or auto, by the job's history, or dry_run to see what that would do (docs/sizing.md)
+#    first_run: 25%    # what --gpu-share=auto gives a job with no history
+#    extend_time: 4    # the most by which a time limit is multiplied for time lost to neighbours, or off
 #    max_share: 50%    # the largest share that a job may ask for
 #    mode: timeslice   # for jobs that name none
 #    limit: 25%        # a ceiling on compute that jobs can only lower

@@ -36,7 +36,7 @@ func TestASweepLearnsFromItselfAndLosesNoTask(t *testing.T) {
 	array := r.submit("--requeue --gres=gpu:1 --array=1-4 --hold",
 		`gpuload --gap=95ms alloc=$((SLURM_ARRAY_TASK_ID == 4 ? 30 : 4))G busy=2s >/dev/null`)
 	// Naming task 3 gives it a record of its own, as backfill and steering do.
-	r.sh("scontrol update JobId=%[1]s_3 Nice=1 && scontrol release %[1]s_[1-2]", array)
+	r.sh("scontrol update JobId=%[1]s_3 Comment=apart && scontrol release %[1]s_[1-2]", array)
 	r.await("smaller tasks", func() bool {
 		return !strings.Contains(r.sh("squeue --noheader --states=PENDING --Format=tres-per-node"), ":8")
 	})
