@@ -12,6 +12,9 @@ Kept.__index = Kept
 function Kept:accepted(job)
 	auto.mark(job, "size", self.reason)
 	auto.mark(job, "work", work.describe(self.facts))
+	if self.facts.use then
+		auto.mark(job, "use", self.facts.use)
+	end
 	if self.facts.restart then
 		auto.ring()
 	end
@@ -86,6 +89,7 @@ local function plan(request, place, site, terms, facts)
 		return nil, "the site's slurm_job_modify would not let its GPU be given back"
 	end
 	local past = auto.recall(job, request.options, entry, facts.id)
+	facts.use = past.row.use
 	local count, reason = count_for(past, kinds, terms, facts)
 	if not count and not facts.gpu_mib then
 		return nil, reason
@@ -110,9 +114,9 @@ function history.plan(request, place, site, terms)
 		return share
 	elseif share and share.reason then
 		facts.trial, facts.trial_mib = share.entry.count, gpus.least_mib(share.kinds, share.entry)
-		reason = ("this is a dry run. It would have got --gres=shard:%d: %s"):format(facts.trial, share.reason)
+		reason = ("in this dry run, it would have got --gres=shard:%d: %s"):format(facts.trial, share.reason)
 	end
-	reason = "one_gpu: auto left it a whole GPU: " .. (reason or "this is a dry run. Its tasks would have been sized once two had completed")
+	reason = "one_gpu: auto left it a whole GPU: " .. (reason or "in this dry run, its tasks would have been sized once two had completed")
 	return nil, setmetatable({ facts = facts, reason = reason }, Kept)
 end
 

@@ -5,9 +5,13 @@ import (
 	"fmt"
 	"math"
 	"strconv"
+	"time"
 
 	"cotenant/agent/share"
 )
+
+// noLimit is what backfill writes as the limit of a job that has none.
+const noLimit = 365 * 24 * time.Hour
 
 // MarkedWork is what the filter found of a job that has a share, or that a policy would size.
 // etc/cotenant_work.lua writes it.
@@ -48,7 +52,10 @@ func parseWork(text string) MarkedWork {
 // Sizing is the part of the mark that stays in a run's record.
 func (j Job) Sizing() share.Sizing {
 	work := j.Marks.Work
-	sizing := share.Sizing{By: work.By, Most: work.Most, Restarts: j.Growths(), AskedSeconds: j.Limit.Seconds()}
+	sizing := share.Sizing{By: work.By, Most: work.Most, Restarts: j.Growths()}
+	if j.Limit != noLimit {
+		sizing.AskedSeconds = j.Limit.Seconds()
+	}
 	if work.TrialCount > 0 && work.PerGPU > 0 {
 		sizing.TrialShare, sizing.TrialMemory = float64(work.TrialCount)/float64(work.PerGPU), uint64(work.TrialMiB)*share.MiB
 	}

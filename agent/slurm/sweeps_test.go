@@ -43,3 +43,9 @@ func FuzzWorkMark(f *testing.F) {
 		}
 	})
 }
+
+func TestAYearIsNoTimeLimit(t *testing.T) {
+	if year, hour := (Job{Limit: parseLimit("365-00:00:00")}).Sizing(), (Job{Limit: time.Hour}).Sizing(); year.AskedSeconds != 0 || hour.AskedSeconds != 3600 {
+		t.Errorf("%+v and %+v", year, hour)
+	}
+}
