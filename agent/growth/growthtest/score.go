@@ -37,20 +37,22 @@ func (f Family) Alarms(seed uint64, curves int) int {
 
 func (f Family) alarmed(memory curve) bool {
 	var tracker growth.Tracker
-	alarm := 0
+	var alarm int
+	var warned bool // The agent decides on a restart once, when it warns.
 	for second := 1; f.Overflows || second <= levelRun; second++ {
 		fraction := memory(float64(second))
 		if fraction > 1 {
 			return alarm > 0 && 2*alarm <= second
 		}
-		if alarm > 0 {
+		if warned {
 			continue
 		}
 		tracker.Add(time.Duration(second)*time.Second, uint64(fraction*limit))
 		if second%askEvery != 0 {
 			continue
 		}
-		if _, confident := tracker.Forecast(limit, 0); confident {
+		forecast, restartPays := tracker.Forecast(limit, 0)
+		if warned = forecast.Near; restartPays {
 			alarm = second
 		}
 	}

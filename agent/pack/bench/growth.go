@@ -75,15 +75,18 @@ func benchRealGrowth(path string, r *report) error {
 // firstRestart gives times from the first sample. The restart's is 0 if none comes before the failure or the end.
 func firstRestart(samples []memorySample, limit uint64) (restart, failure time.Duration, fails bool) {
 	var tracker growth.Tracker
+	var warned bool // The agent decides on a restart once, when it warns.
 	for _, sample := range samples {
 		age := sample.at - samples[0].at
 		if sample.bytes > limit {
 			return restart, age, true
 		}
 		tracker.Add(age, sample.bytes)
-		if _, pays := tracker.Forecast(limit, 0); pays && restart == 0 {
+		forecast, pays := tracker.Forecast(limit, 0)
+		if pays && !warned {
 			restart = age
 		}
+		warned = warned || forecast.Near
 	}
 	return restart, 0, false
 }
