@@ -60,7 +60,7 @@ func benchSite(dir string, r *report) error {
 	if err != nil {
 		return err
 	}
-	rows := []string{replay.Whole, replay.Stock, replay.NoPolicy, replay.OneGPUAuto, replay.StockExact, replay.CotenantExact}
+	rows := []string{replay.Whole, replay.Stock, replay.NoPolicy, replay.OneGPUAuto, replay.OneGPUExact, replay.StockExact, replay.CotenantExact}
 	if w.MISO, err = measured.ReadMISO(filepath.Join(dir, "miso-a100")); err == nil {
 		rows = append(rows, replay.StockMPS, replay.OneGPUAutoMPS)
 	} else if !errors.Is(err, fs.ErrNotExist) {

@@ -28,9 +28,10 @@ type policy struct {
 	cold       bool    // it starts with no history
 	migGPUs    int     // how many are kept in MIG mode
 
-	lends  lending
-	oracle bool
-	anyGPU bool // the oracle is not held to the GPU that Slurm would pick
+	lends     lending
+	knowsPeak bool // a job that is sized from its history gets just what this run needs
+	oracle    bool
+	anyGPU    bool // the oracle is not held to the GPU that Slurm would pick
 }
 
 // The names of the policies that targets speak of. Those that do not name MPS have time slices.

@@ -46,6 +46,9 @@ func (s *scheduler) ask(r *running) {
 		r.known = s.profileOf(r)
 		if size, by := s.sizeFromHistory(r); by != "" {
 			shards, r.by, r.wanted = size.Shards(s.memory(), s.site.Shards), by, r.known.Size(s.model, 0).Share
+			if s.knowsPeak {
+				shards = profile.Size{Memory: allocated(r.Memory)}.Shards(s.memory(), s.site.Shards)
+			}
 		}
 	}
 	s.setRequest(r, shards)

@@ -48,6 +48,7 @@ const (
 	StockMPS      = "stock shards, with an MPS daemon"
 	NoPolicy      = "cotenant, with no policy"
 	OneGPUAutoMPS = "cotenant, one_gpu: auto, with MPS"
+	OneGPUExact   = "one_gpu: auto, were peaks foreknown"
 	Preemptible   = "a backlog that is preempted"
 	Guests        = "a backlog of guests"
 )
@@ -61,6 +62,7 @@ var workloadPolicies = []policy{
 	ours(NoPolicy, asksAsGiven),
 	ours(OneGPUAuto, asksAsGiven).with(sizesAll),
 	ours(OneGPUAutoMPS, asksAsGiven).with(sizesAll).with(mpsAllowed),
+	ours(OneGPUExact, asksAsGiven).with(sizesAll).with(func(p *policy) { p.knowsPeak = true }),
 	ours(Preemptible, asksAsGiven).with(func(p *policy) { p.lends = lendsFreeGPUs }),
 	ours(Guests, asksAsGiven).with(func(p *policy) { p.lends = lendsToGuests }),
 }

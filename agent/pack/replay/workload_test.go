@@ -56,6 +56,9 @@ func TestEveryRowOfAWorkload(t *testing.T) {
 	if s := auto.Shrunk; s.Jobs < 20 || s.Lost+s.TimedOut > 0 || auto.Shared <= stock.Shared || auto.Wait >= stock.Wait || report.Result(Guests).Guests.Finished == 0 {
 		t.Errorf("got %+v\nagainst %+v", auto, stock)
 	}
+	if exact := report.Result(OneGPUExact).Shrunk; exact.Jobs == 0 || exact.RunTwice > 0 {
+		t.Errorf("with peaks foreknown: %+v", exact)
+	}
 	if gpus, err := trial.GPUsFor(stock, stock.Completion); err != nil || *gpus != float64(report.GPUs) {
 		t.Errorf("stock needs %v GPUs for what it does on %d: %v", *gpus, report.GPUs, err)
 	}
