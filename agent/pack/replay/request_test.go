@@ -59,7 +59,7 @@ func TestATimeLimitGrowsOnlySoFar(t *testing.T) {
 	s := &scheduler{site: oneGPU}
 	run := &running{Job: new(job("a", 0, 100, 1, 5)), by: "history", done: 100}
 	run.request.Shards = 4
-	if s.timedOut(run, 222) || !s.timedOut(run, 400) {
-		t.Error("half a GPU should allow for 2.22 times the time alone, and not for 4")
+	if s.timedOut(run, 410) || !s.timedOut(run, 430) {
+		t.Error("half a GPU should allow for four times the 105 s that were asked for, and no more")
 	}
 }
