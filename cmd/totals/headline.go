@@ -30,8 +30,7 @@ func (s Summary) headline() []figure {
 	}
 	figures = append(figures, gpuHours("held", "Held by jobs", t.Held, percentOf(t.OfInstalled(), "those installed")), gpuHours("used", "Used by jobs", t.Used, s.useRemark()))
 	if idle := t.Idle; idle != nil && idle.KnownHours > 0 {
-		figures = append(figures, gpuHours("idle", "Idle, holding memory", &idle.Hours, fmt.Sprintf("%s of those held and measured; %s GPU-hours came after %s of idleness",
-			text.Percent(idle.Hours/idle.KnownHours), text.Number(idle.LongHours), text.Span(share.LongIdle.Seconds()))))
+		figures = append(figures, gpuHours("idle", "Idle, holding memory", &idle.Hours, idle.remark()))
 	}
 	figures = append(figures, gpuHours("saved", "Saved by sharing", t.Saved, s.savingRemark()))
 	if g := t.Guests; g != nil {
@@ -84,6 +83,14 @@ func (s Summary) useRemark() string {
 
 // UseIsUpperBound tells whether so much of the use is known only by its peaks that the true figure may be far lower.
 func (s Summary) UseIsUpperBound() bool { return s.PeakHours > (1-wellCovered)*s.Total.Measured }
+
+func (i *Idle) remark() string {
+	remark := percentOf(over(&i.Hours, &i.KnownHours), "those held and measured")
+	if i.Hours == 0 {
+		return remark
+	}
+	return joined(remark, text.Number(i.LongHours)+" GPU-hours came after "+text.Span(share.LongIdle.Seconds())+" of idleness")
+}
 
 func (s Summary) savingRemark() string {
 	if s.Sharing.Runs == 0 {
