@@ -117,18 +117,15 @@ func TestAGuestHoldsNothingAndItsWorkIsAGain(t *testing.T) {
 }
 
 func TestIdleTimeAndPolicies(t *testing.T) {
-	builder := NewBuilder(time.Time{}, time.Time{}, 5)
-	for _, run := range []share.Run{
+	dump := rowsOf(
 		runOf(1, spec{Shards: 4, Length: 4 * time.Hour, MemoryGiB: 8}, func(run *share.Run) {
 			run.Usage.IdleAction, run.Sizing = share.IdleCancelled, share.Sizing{By: share.ByPolicy, AddedSeconds: 600}
 		}),
 		runOf(2, spec{Length: 2 * time.Hour, Busy: 0.5, MemoryGiB: 30}, func(run *share.Run) {
 			run.Usage.IdleAction, run.Sizing = share.IdleWouldWarn, share.Sizing{By: share.ByTrial, TrialShare: 0.25, TrialMemory: 19 * share.GiB}
 		}),
-	} {
-		builder.Add(fleet.Job{DisplayID: run.DisplayID, GRES: run.Allocations[0].GRES, Start: &run.Start, Elapsed: &run.Usage.Seconds, Runs: []share.Run{run}})
-	}
-	says(t, builder.Summary(), "Idle, holding memory 2 GPU-hours 50% of those held", "Cancelled an idle job 1", "Would only have warned an idle job 1",
+	)
+	says(t, sumAll(t, dump), "Idle, holding memory 2 GPU-hours 50% of those held", "Cancelled an idle job 1", "Would only have warned an idle job 1",
 		"Gave a share for one GPU 1 2 fewer GPU-hours", "by 10 min in all", "1.5 fewer GPU-hours held; too small for 1")
 }
 
@@ -157,6 +154,22 @@ func TestAnArrayIsOneRowWithAdviceForItsLargestTask(t *testing.T) {
 		t.Errorf("got %+v", s.Wasters)
 	}
 	says(t, s, "10_* (7 tasks) train ada 7 0% 37.5%")
+}
+
+func TestTheWorstArrayOutlastsCountlessOthers(t *testing.T) {
+	w := waste{keep: 2}
+	task := func(id string, hours float64) { w.add(&fleet.Job{DisplayID: id}, nil, amounts{measured: hours}) }
+	task("1_0", 5)
+	for id := range maxArrays + 10 {
+		task(fmt.Sprint(id+2, "_0"), 1)
+	}
+	task("1_1", 5)
+	if held := len(w.arrays); held > maxArrays {
+		t.Errorf("%d arrays are kept", held)
+	}
+	if got := w.ranked(); len(got) != 2 || got[0].DisplayID != "1_*" || got[0].Unused != 10 {
+		t.Errorf("got %+v", got)
+	}
 }
 
 func TestASiteWithoutCotenantLearnsWhatSharesWouldFree(t *testing.T) {

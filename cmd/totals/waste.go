@@ -33,6 +33,9 @@ type tally struct {
 
 type arrayKey struct{ cluster, user, id string }
 
+// maxArrays bounds the memory that tallies take.
+const maxArrays = 100_000
+
 // waste keeps the most wasteful runs, and a tally for each array.
 type waste struct {
 	keep   int
@@ -67,9 +70,34 @@ func (w *waste) array(job *fleet.Job, id string) *tally {
 	if w.arrays == nil {
 		w.arrays = map[arrayKey]*tally{}
 	}
+	if len(w.arrays) >= maxArrays {
+		w.forgetLesserHalf()
+	}
 	array := &tally{}
 	w.arrays[arrayKey{clone(string(job.Cluster)), clone(string(job.User)), clone(id)}] = array
 	return array
+}
+
+// forgetLesserHalf drops the arrays that have wasted least so far. One that goes on is counted afresh.
+func (w *waste) forgetLesserHalf() {
+	unused := make([]float64, 0, len(w.arrays))
+	for _, array := range w.arrays {
+		unused = append(unused, array.Unused)
+	}
+	slices.Sort(unused)
+	median, room := unused[len(unused)/2], len(unused)/2
+	kept := make(map[arrayKey]*tally, len(w.arrays))
+	for key, array := range w.arrays {
+		if array.Unused > median {
+			kept[key] = array
+		}
+	}
+	for key, array := range w.arrays {
+		if array.Unused == median && len(kept) < room {
+			kept[key] = array
+		}
+	}
+	w.arrays = kept
 }
 
 // clone lets go of the row that a job's text is a part of.
