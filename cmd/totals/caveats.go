@@ -38,7 +38,7 @@ func (s Summary) Caveats() []string {
 		say(p.JudgedHours < wellCovered*p.Hours, "What sharing could free counts only the %s of the hours on one whole GPU for which both use and memory are known.",
 			text.Percent(p.JudgedHours/p.Hours))
 		say(p.FittingRuns > 0 && s.Sharing.Runs == 0,
-			"Sharing frees that much only if those jobs fill GPUs together. To see what it would do to waits, run cotenant simulate replay --from SACCT_DUMP.")
+			"Sharing frees that much only if the jobs that fit in shares fill GPUs together. To see what it would do to waits, run cotenant simulate replay --from SACCT_DUMP.")
 	}
 	count(t.UnsizedJobs, "job", "had no known length or size of share, and added no hours (--shards-per-gpu gives the size).")
 	count(s.Prospect.UnsizedRuns, "run", "had a GPU of unknown size, and could not be judged for a share (--gpu-memory gives the size).")

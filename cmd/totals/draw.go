@@ -13,9 +13,7 @@ func (s Summary) Draw(screen *text.Screen, top int) {
 		screen.Line("No job held a GPU or a share in this period.")
 	} else {
 		screen.Line("%s, %s", screen.Paint(text.Bold, text.Count(s.Total.Jobs, "job")), s.period())
-		for _, f := range s.headline() {
-			f.draw(screen)
-		}
+		drawFigures(screen, s.headline())
 	}
 	for i, caveat := range s.Caveats() {
 		if i == 0 {
@@ -32,9 +30,15 @@ func (s Summary) Draw(screen *text.Screen, top int) {
 	}
 }
 
-func (f figure) draw(screen *text.Screen) {
-	amount := fmt.Sprintf("%-18s", f.Amount+" "+f.Unit)
-	screen.Paragraph(fmt.Sprintf("  %-22s%s  ", f.Name, screen.Paint(text.Bold, amount)), f.Remark)
+func drawFigures(screen *text.Screen, figures []figure) {
+	width := 0
+	for _, f := range figures {
+		width = max(width, len(f.Amount+" "+f.Unit))
+	}
+	for _, f := range figures {
+		amount := fmt.Sprintf("%-*s", width, f.Amount+" "+f.Unit)
+		screen.Paragraph(fmt.Sprintf("  %-22s%s  ", f.Name, screen.Paint(text.Bold, amount)), f.Remark)
+	}
 }
 
 // draw puts the title over the first column, which is wide enough for most tables to line up.

@@ -188,7 +188,7 @@ func TestASiteWithoutCotenantLearnsWhatSharesWouldFree(t *testing.T) {
 		b.GPUMemory = ByType{"": float64(80 * share.GiB), "a100-40gb": float64(40 * share.GiB)}
 	})
 	near(t, "with the sizes", s.Total.Freeable, 7.5+6.25)
-	says(t, s, "Sharing could free 14 GPU-hours if packed well: of 4 runs measured on one whole GPU, 2 would", "--gpu-share=20%", "only the 80% of the hours", "simulate replay")
+	says(t, s, "Sharing could free 14 GPU-hours if packed well: of 4 runs measured on one whole GPU, 2 would", "10% 15% --gpu-share=20%", "only the 80% of the hours", "simulate replay")
 	says(t, sumAll(t, "JobID|ElapsedRaw|AllocTRES\n1|60|gres/gpu=1\n"), "Sharing could free unknown", "--steps", "observe_only")
 }
 

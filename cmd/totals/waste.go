@@ -50,7 +50,7 @@ func (w *waste) add(job *fleet.Job, evidence []share.Run, a amounts) {
 	case isTask && (a.measured > 0 || starved):
 		array := w.array(job, id)
 		if !starved {
-			array.count(job, a)
+			array.count(job, evidence, a)
 		}
 		// All tasks have one request, so it must suit the most demanding.
 		if need := mostNeeded(evidence); need > array.need {
@@ -58,7 +58,7 @@ func (w *waste) add(job *fleet.Job, evidence []share.Run, a amounts) {
 		}
 	case !isTask && !starved && w.belongs(a.measured-a.used):
 		single := tally{Waster: Waster{Advice: adviceFor(job, evidence)}}
-		single.count(job, a)
+		single.count(job, evidence, a)
 		w.rank(single.Waster)
 	}
 }
@@ -103,7 +103,7 @@ func (w *waste) forgetLesserHalf() {
 // clone lets go of the row that a job's text is a part of.
 func clone[S ~string](text S) S { return S(strings.Clone(string(text))) }
 
-func (t *tally) count(job *fleet.Job, a amounts) {
+func (t *tally) count(job *fleet.Job, evidence []share.Run, a amounts) {
 	if unused := a.measured - a.used; t.Tasks == 0 || unused > t.worst {
 		t.worst, t.DisplayID, t.Name, t.User, t.JobID = unused, clone(job.DisplayID), clone(job.Name), clone(job.User), nil
 		if job.JobID != nil {
@@ -113,6 +113,9 @@ func (t *tally) count(job *fleet.Job, a amounts) {
 	t.Tasks, t.measured, t.used = t.Tasks+1, t.measured+a.measured, t.used+a.used
 	t.Unused, t.ShareUsed = t.measured-t.used, t.used/t.measured
 	figures := job.Figures()
+	if len(job.Runs) == 0 && len(evidence) > 0 { // A stand-in knows the GPU's size, which Slurm does not.
+		figures.MemoryLimit = new(float64(evidence[0].Allocations[0].GPUMemory))
+	}
 	if memory := over(figures.MemoryPeak, figures.MemoryLimit); memory != nil {
 		t.MemoryUsed = new(max(*memory, value(t.MemoryUsed)))
 	}
