@@ -103,7 +103,7 @@ func TestEveryMakeTargetAndTestThatAPageNamesExists(t *testing.T) {
 
 // A row names its tests in a comment, which readers do not see.
 func TestEveryPromiseNamesItsTests(t *testing.T) {
-	for page, heading := range map[string]string{"docs/operating.md": "## When something fails\n"} {
+	for page, heading := range map[string]string{"docs/operating.md": "## When something fails\n", "docs/security.md": "## What a user cannot do\n"} {
 		_, section, _ := strings.Cut(read(t, page), heading)
 		section, _, _ = strings.Cut(section, "\n## ")
 		rows := matches(`(?m)^(\| .*)`, section)
