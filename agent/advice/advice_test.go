@@ -63,6 +63,7 @@ func TestTheTimeIsSafeAtTheGuaranteedShare(t *testing.T) {
 		want string
 	}{
 		"alone, with no word of its bursts": {steady(2, 0.2, 3), "--gres=shard:2 --time=5:00:00"},
+		"it never used its GPU":             {steady(1, 0, 3), "--gres=shard:1 --time=1:15:00"},
 		"it has waited already":             {steady(2, 0.25, 3, waited(2700)), "--gres=shard:8 --time=0:19:00"},
 		"mostly without its GPU":            {steady(1, 0.05, 3, func(r *share.Run) { r.Usage.Kernels = &share.Kernels{BusySeconds: 180, Launches: 100} }), "--gres=shard:1 --time=1:42:00"},
 		"under a cap":                       {steady(2, 0.8, 3, capped, func(r *share.Run) { r.Allocations[0].ComputeLimit = 0.25 }), "--gres=shard:2 --time=1:15:00"},

@@ -17,6 +17,9 @@ const (
 // burst. A long spell without the GPU, as for loading data, takes no longer beside them.
 func exposure(usage share.Usage, seconds float64) float64 {
 	if usage.Kernels == nil {
+		if Covers(usage.GPUBusy, seconds) && usage.GPUBusy.Peak == 0 {
+			return 0
+		}
 		return seconds
 	}
 	var bursts uint64

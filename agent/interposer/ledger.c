@@ -68,6 +68,9 @@ static const char *size_text(char text[32], uint64_t bytes)
 	return text;
 }
 
+// musl lacks it, and its programs must still start.
+#pragma weak on_exit
+
 // A process that ends well has got over any refusal.
 static void note_exit(int status, void *unused)
 {
@@ -86,7 +89,8 @@ bool ledger_refuse(uint64_t needed)
 	size_text(limit, page->memory_limit);
 	bool reads_alike = strcmp(limit, size_text(total, needed)) == 0;
 	if (!atomic_flag_test_and_set(&refusal_said)) {
-		on_exit(note_exit, NULL);
+		if (on_exit)
+			on_exit(note_exit, NULL);
 		say("out of GPU memory: this job's limit is %s (%lu MiB) and it would need %s.%s%.*s", limit,
 		    page->memory_limit >> 20, reads_alike ? "a little more" : total,
 		    page->hint[0] ? " " : "", HINT_BYTES, page->hint);
