@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"cotenant/agent/share"
 )
 
 // guestCases run jobs through a private Slurm and the real agent. They run only when they are named.
@@ -143,6 +145,8 @@ func (b *bench) guestMemory() error {
 		if text := s.run("srun", "--gres=gpu:1", "--gpu-alone", "gpuload", "--json", "info"); json.NewDecoder(strings.NewReader(text)).Decode(&alone) != nil {
 			s.fail("no size in %q", text)
 		}
+		alone.Free -= alone.Free % (2 * share.MiB) // The driver rounds sizes up to that.
+		s.run("srun", "--gres=gpu:1", "--gpu-alone", "gpuload", fmt.Sprint("alloc=", alone.Free))
 		waits, trials, refused, lost := map[string][]time.Duration{}, 0, 0, 0
 		for round := 0; round < max(int(20*b.scale), 1) && s.err == nil; round++ {
 			fate := round % fatesOfAgent
