@@ -27,8 +27,10 @@
 
 #define POLL_MS 25
 #define LEASE_MS 3000 /* jobdir.GuestTimeout */
-/* A requeue makes Slurm warn the job. If that has not come about by then, we do. */
+/* A requeue makes Slurm warn the job's tasks. If that has not come about by then, we do. */
 #define OWN_WARNING_MS 1000
+/* Their programs are warned a little later, so that a script does not go on to its next line. */
+#define PROGRAMS_LATER_MS 250
 #define TIME_TO_DIE_MS 7000
 #define TASKS_MAX 1024
 #define UNWATCHED "unwatched this guest job is sent away, since the agent on its node did not answer."
@@ -163,6 +165,38 @@ static bool signal_tasks(int number)
 	return reached;
 }
 
+/* srun would answer the warning by killing its step, which has an escort of its own. */
+static bool is_srun(const char *process)
+{
+	char name[32];
+
+	return read_text(process, "comm", name, sizeof name) && strcmp(name, "srun\n") == 0;
+}
+
+/* Slurm warns only the tasks themselves, and a shell passes nothing on. */
+static void warn_programs(bool tasks_too)
+{
+	glob_t all;
+
+	for (int i = 0; tasks_too && i < escort.shared->task_count; i++)
+		if (escort.shared->tasks[i])
+			kill(escort.shared->tasks[i], SIGTERM);
+	if (glob("/proc/[0-9]*", GLOB_NOSORT, NULL, &all) != 0)
+		return;
+	for (size_t p = 0; p < all.gl_pathc; p++) {
+		pid_t pid = atoi(strrchr(all.gl_pathv[p], '/') + 1), group = getpgid(pid);
+		bool in_step = false, is_task = false;
+
+		for (int i = 0; i < escort.shared->task_count; i++) {
+			in_step |= group > 0 && group == escort.shared->tasks[i];
+			is_task |= pid == escort.shared->tasks[i];
+		}
+		if (in_step && !is_task && !is_srun(all.gl_pathv[p]))
+			kill(pid, SIGTERM);
+	}
+	globfree(&all);
+}
+
 static bool start_thread(void *(*run)(void *))
 {
 	sigset_t all, before;
@@ -220,12 +254,13 @@ static void *see_off(void *unused)
 	if (escort.name[0])
 		start_thread(requeue);
 	for (bool warned = false; !escort.shared->ended; usleep(POLL_MS * 1000)) {
-		if (now_ms() >= escort.shared->kill_at)
-			signal_tasks(SIGKILL);
-		else if (!warned && (warned = now_ms() >= warn_at) && !is_requeued())
-			signal_tasks(SIGTERM);
-		else
-			signal_tasks(0);
+		bool requeued = is_requeued();
+
+		if (requeued && warn_at > now_ms() + PROGRAMS_LATER_MS)
+			warn_at = now_ms() + PROGRAMS_LATER_MS;
+		signal_tasks(now_ms() >= escort.shared->kill_at ? SIGKILL : 0);
+		if (!warned && (warned = now_ms() >= warn_at))
+			warn_programs(!requeued);
 	}
 	return unused;
 }

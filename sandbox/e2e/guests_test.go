@@ -3,7 +3,6 @@ package e2e
 import (
 	"fmt"
 	"regexp"
-	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -14,9 +13,9 @@ import (
 
 var withGuests = set("policies=[{partition: gpu, guests: true, guests_opt_out: true}]")
 
-// guestScript computes until the file JOBID.done exists, and says when it is warned. Each run leaves JOBID.RESTARTS.
-const guestScript = `trap 'echo warned' TERM
-gpuload alloc=10G busy=10ms touch=$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0} busy-until=$SLURM_JOB_ID.done & wait $!`
+// guestScript computes until the file JOBID.done exists, and a program that it starts says when it is warned. Each run leaves JOBID.RESTARTS.
+const guestScript = `sh -c 'trap "echo warned" TERM
+gpuload alloc=10G busy=10ms touch=$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0} busy-until=$SLURM_JOB_ID.done & wait $!' || exit`
 
 // guest submits a guest, and waits until it has computed.
 func (r *rig) guest() string {
@@ -186,6 +185,36 @@ CUDA_VISIBLE_DEVICES=%s gpuload wait=work busy-until=done; wait`, gpus[1].UUID, 
 	r.wantNothingLeft()
 }
 
+func TestAGuestFindsTheOneGPUWithRoom(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, withGuests, func(o *cluster.Options) { o.Nodes, o.Accounting = 2, true })
+	for i, sizes := range [][2]string{{"75G", "75G"}, {"75G", "1G"}} {
+		r.submit("--gres=gpu:2 --nodelist="+r.NodeNames[i], fmt.Sprintf(
+			"gpuload --device=1 alloc=%s touch=a%d wait=done & gpuload alloc=%s touch=b%[2]d wait=done; wait", sizes[0], i, sizes[1]))
+	}
+	r.awaitFiles("a0", "b0", "a1", "b1")
+	guest := r.submit("--gpu-guest=11G", "echo $SLURMD_NODENAME >>began; gpuload alloc=10G busy=10ms")
+	r.finish(guest, "COMPLETED")
+	if began := strings.TrimSpace(r.read("began")); began != r.NodeNames[1] {
+		t.Errorf("its script began on %q", began)
+	}
+	r.await("the guest's TRES", func() bool {
+		tres := r.sh("sacct -nXP -j %s -o AllocTRES", guest)
+		return regexp.MustCompile(`gres/(guest|nic)=`).MatchString(tres) && !strings.Contains(tres, "gres/gpu")
+	})
+}
+
+func TestAGuestGetsBackTheTimeThatItWaited(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, oneGPU, withGuests)
+	r.submit("--gres=gpu:1", "gpuload touch=up busy-until=done")
+	r.awaitFiles("up")
+	guest := r.submit("--gpu-guest=1G --time=1", "gpuload busy-until=done")
+	r.await("a longer time limit", func() bool { return r.field(guest, "TimeLimit") == "2:00" })
+	r.touch("done")
+	r.finish(guest, "COMPLETED")
+}
+
 func TestGuestsInEveryFormOfJob(t *testing.T) {
 	onlyIfThorough(t)
 	r := start(t, oneGPU, withGuests, slurmConf("JobRequeue=0"))
@@ -212,10 +241,18 @@ gpuload alloc=10G touch=task$SLURM_ARRAY_TASK_ID busy-until=go & wait $! && echo
 		t.Errorf("of array %s, tasks %v finished", array, finished)
 	}
 
+	shell := r.command(t.Context(), "salloc", "--gpu-guest=11G", "sh", "-c", "srun gpuload alloc=10G touch=shell busy-until=never; srun touch again; exec sleep 600")
+	must(t, shell.Start())
+	t.Cleanup(func() { _, _ = shell.Process.Kill(), shell.Wait() })
+	r.awaitFiles("shell")
+	takeAll()
+	r.awaitEmptyQueue()
+	r.refused("ls again", "No such file")
+
 	cancelled := r.guest()
 	r.sh("scancel %s", cancelled)
 	r.finish(cancelled, "CANCELLED")
-	if restarts, _ := strconv.Atoi(r.field(cancelled, "RestartCnt")); restarts > 0 {
+	if r.field(cancelled, "RestartCnt") != "0" {
 		t.Error("a cancelled guest came back")
 	}
 	r.wantNothingLeft()

@@ -29,6 +29,7 @@ type Controller interface {
 	Settings(ctx context.Context) (map[string]string, error)
 	Update(ctx context.Context, displayID string, changes ...string) error
 	ExtendTime(ctx context.Context, job slurm.Job, by time.Duration) error
+	Cancel(ctx context.Context, job slurm.Job) error
 	Hold(ctx context.Context, job slurm.Job) error
 }
 
@@ -97,6 +98,13 @@ func (e *Enforcer) Acquire(ctx context.Context, j *roster.Job, grant *share.Gran
 	grant.Refusal = farewell(j, why)
 	recordDeparture(j, why)
 	return j.Dir.OrderToLeave(why, 0, grant.Refusal)
+}
+
+// StepStarting refuses the steps of a guest that has been sent away, which would take memory again.
+func (e *Enforcer) StepStarting(_ context.Context, j *roster.Job, _ int, grant *share.Grant) {
+	if why := j.Dir.Departure(); why != "" {
+		grant.Refusal = farewell(j, why)
+	}
 }
 
 // judgeArrival returns why a new guest should not begin on its card, or nothing.

@@ -52,6 +52,7 @@ type visit struct {
 	suspects []int // the processes that were of no known kind at the last inspection
 	leaving  share.Departure
 	killAt   time.Time
+	revoked  bool
 	credit   credit
 }
 

@@ -35,7 +35,27 @@ func (e *Enforcer) inspectLoop(ctx context.Context, h *host) {
 		processes := h.card.ProcessMemory()
 		pause = h.judge(v, processes, footprint)
 		e.creditTime(ctx, h, v)
+		e.revoke(ctx, h, v)
 	}
+}
+
+// revoke ends a guest from salloc that has been sent away. It has no script whose end would free its slot.
+func (e *Enforcer) revoke(ctx context.Context, h *host, v *visit) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if v.job.Batch || v.revoked || h.visit != v || !v.standing.Gone || time.Since(v.killAt) < time.Second {
+		return
+	}
+	v.revoked = true
+	e.node.Tasks.Go(func() {
+		job, err := e.slurm.Job(ctx, v.job.JobID, e.node.Name)
+		if err == nil && job.State == "RUNNING" {
+			err = e.slurm.Cancel(ctx, job)
+		}
+		if err != nil {
+			v.job.Log.WithError(err).Warn("the guest keeps its slot until its owner ends the job")
+		}
+	})
 }
 
 // judge acts on a list of the card's processes, and returns when the next is due. footprint is the guest's from just before.

@@ -63,7 +63,7 @@ func (c *claims) has(node string, index int) bool {
 // suits tells whether a guest would get on there. One that was starved or moved is not sent to another busy GPU.
 func (guest *returned) suits(place share.GuestOffer) bool {
 	choosy := guest.why == share.Starved || guest.why == share.Overstayed || guest.why == share.BetterPlace
-	return place.Room >= guest.ask && !(choosy && guestrule.IsBusy(place))
+	return place.Room >= guest.ask && (!choosy || !guestrule.IsBusy(place))
 }
 
 // shuns keeps a guest from going straight back to a card that has just failed it in a way that no offer shows.
