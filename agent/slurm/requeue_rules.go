@@ -39,7 +39,11 @@ func RequeueRulesOf(settings map[string]string) RequeueRules {
 }
 
 // IsPaused tells whether a pending job's start time is the one that its requeue gave it, and not its owner's.
-func (r RequeueRules) IsPaused(job Job) bool { return job.Eligible.Sub(job.Submit) == r.Pause }
+// A job that is requeued in the second of its submission gets the next second as its new one.
+func (r RequeueRules) IsPaused(job Job) bool {
+	pause := job.Eligible.Sub(job.Submit)
+	return pause == r.Pause || pause > 0 && pause == r.Pause-time.Second
+}
 
 // PointsLost is the priority that puts a running job back in its place after a requeue. That is its
 // age when it started, and one point more, since Slurm breaks ties by the submit time that a requeue

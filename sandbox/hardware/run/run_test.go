@@ -96,6 +96,17 @@ func TestJobsRunThroughBothSlurms(t *testing.T) {
 	}
 }
 
+func TestGuestsAreChecked(t *testing.T) {
+	if os.Getenv("COTENANT_THOROUGH") == "" {
+		t.Skip("this is for make test-thorough")
+	}
+	out, err := runOn(t, emutest.New(t, emu.Spec{}), nil, "guests")
+	must(t, err)
+	_, results := readReport(t, out)
+	wantStatus(t, results, selftest.Passed, "guests.memory")
+	wantStatus(t, results, selftest.Observed, "guests.idle-time", "guests.short-rests")
+}
+
 func TestACrashOrAHangDoesNotStopTheRest(t *testing.T) {
 	out, err := runOn(t, emutest.New(t, emu.Spec{}), map[string]string{
 		"cotenant-selftest": `case $* in *memory.context*) kill -SEGV $$ ;; *cuda.pools*) set -- "$@" --check-limit=1ns ;; esac`,
