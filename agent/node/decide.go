@@ -49,7 +49,7 @@ func (n *Node) decide(j *roster.Job, in arrival) error {
 		return nil
 	case in.rival != 0:
 		return fmt.Errorf("the GPU is already in use by job %d, and Slurm gave it out both whole and as shares. "+
-			"Submit again, and ask your admin to give the GPUs a Type= or to upgrade to Slurm 23.11.5", in.rival)
+			"Submit again, with --gpu-share=100%% in place of one whole GPU, and ask your admin to give the GPUs a Type= and to upgrade to Slurm 23.11.5", in.rival)
 	case !j.HoldsShare():
 		for i, c := range j.Cards {
 			if c.InMIGMode() && !n.roster.SettingsFor(c).ObserveOnly {

@@ -4,6 +4,7 @@ package slurm
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -82,11 +83,11 @@ func output(cmd *exec.Cmd) (string, error) {
 	var stdout, stderr bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	if err := cmd.Run(); err != nil {
-		complaint := strings.TrimSpace(stderr.String())
-		if complaint == "" {
-			complaint = strings.TrimSpace(stdout.String())
-		}
-		return "", fmt.Errorf("%s: %.300s (%w)", filepath.Base(cmd.Path), complaint, err)
+		return "", failure(cmd, err, stderr.String(), stdout.String())
 	}
 	return stdout.String(), nil
+}
+
+func failure(cmd *exec.Cmd, err error, stderr, stdout string) error {
+	return fmt.Errorf("%s: %.300s (%w)", filepath.Base(cmd.Path), cmp.Or(strings.TrimSpace(stderr), strings.TrimSpace(stdout)), err)
 }

@@ -1,6 +1,7 @@
 package slurm
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -106,6 +107,9 @@ func (c Client) list(ctx context.Context, args ...string) ([]Listed, error) {
 			held, _ := ParseTRES(row["tres-alloc"])
 			job.GPUs = (held.GPUs + job.NodeCount - 1) / max(job.NodeCount, 1)
 		}
+		if len(jobs) == cap(jobs) { // Rows are large, and append would copy them far more often.
+			jobs = slices.Grow(jobs, len(jobs))
+		}
 		jobs = append(jobs, job)
 		return err
 	})
@@ -117,14 +121,48 @@ func (c Client) eachRow(ctx context.Context, columns, args []string, visit func(
 	// No user's text can hold a delimiter that is chosen now. A digit first would be read as a width.
 	delimiter := "~" + rand.Text()[:12]
 	format := "--Format=" + strings.Join(columns, ":"+delimiter+",") + ":" + delimiter
-	text, err := c.run(ctx, "squeue", append(args, "--local", "--noheader", "--all", format)...)
-	if isNoJob(err) {
-		return nil
-	}
-	if err != nil {
+	ctx, cancel := context.WithTimeout(ctx, commandTimeout)
+	defer cancel()
+	var stderr bytes.Buffer
+	rows := &rowReader{delimiter: delimiter, columns: columns, visit: visit}
+	cmd := c.command(ctx, "squeue", append(args, "--local", "--noheader", "--all", format)...)
+	cmd.Stdout, cmd.Stderr = rows, &stderr
+	if err := cmd.Run(); err != nil && rows.err == nil {
+		if err = failure(cmd, err, stderr.String(), string(rows.rest)); isNoJob(err) {
+			return nil
+		}
 		return err
 	}
-	return splitRows(text, delimiter, columns, visit)
+	if rows.err != nil {
+		return rows.err
+	}
+	return splitRows(string(rows.rest), delimiter, columns, visit)
+}
+
+// rowReader visits rows while squeue still prints, since a long queue comes to tens of megabytes.
+type rowReader struct {
+	delimiter string
+	columns   []string
+	visit     func(fields) error
+
+	rest []byte // what has come since the last whole row
+	err  error
+}
+
+func (r *rowReader) Write(more []byte) (int, error) {
+	r.rest = append(r.rest, more...)
+	delimiter, end := []byte(r.delimiter), len(r.rest)
+	count := bytes.Count(r.rest, delimiter)
+	if count < len(r.columns) {
+		return len(more), nil
+	}
+	for range count%len(r.columns) + 1 {
+		end = bytes.LastIndex(r.rest[:end], delimiter)
+	}
+	end += len(delimiter)
+	r.err = splitRows(string(r.rest[:end]), r.delimiter, r.columns, r.visit)
+	r.rest = append(r.rest[:0], r.rest[end:]...)
+	return len(more), r.err
 }
 
 func splitRows(text, delimiter string, columns []string, visit func(fields) error) error {
@@ -165,7 +203,10 @@ func (c Client) EditAdminComment(ctx context.Context, job share.Job, edit func(s
 		return err
 	}
 	if text := edit(*old); text != *old {
-		return c.Update(ctx, job.DisplayID, "AdminComment="+text)
+		err = c.Update(ctx, job.DisplayID, "AdminComment="+text)
 	}
-	return nil
+	if err != nil && strings.Contains(err.Error(), "already finished") {
+		return nil
+	}
+	return err
 }

@@ -78,13 +78,17 @@ func (c Client) Quotas(ctx context.Context, user, account string) ([]Quota, erro
 func parseQuotas(text, user, account string) (quotas []Quota) {
 	var owner Quota
 	applies, heading := false, ""
+	uid := user // Slurm 22.05 lists a QOS's users by number alone. Their associations, which come first, have both.
 	for line := range strings.Lines(text) {
 		line = strings.TrimSpace(line)
 		name, _, _ := strings.Cut(line, "(")
 		switch {
 		case strings.HasPrefix(line, "ClusterName="):
 			f := wordsOf(line)
-			member, _, _ := strings.Cut(f["UserName"], "(")
+			member, number, _ := strings.Cut(f["UserName"], "(")
+			if member == user {
+				uid = strings.TrimSuffix(number, ")")
+			}
 			owner = Quota{Account: f["Account"], Own: member != "", Partition: f["Partition"]}
 			applies, heading = owner.Account == account && (member == "" || member == user), ""
 		case strings.HasPrefix(line, "QOS="):
@@ -92,7 +96,7 @@ func parseQuotas(text, user, account string) (quotas []Quota) {
 		case line == "Account Limits" || line == "User Limits":
 			heading = line
 		case heading != "" && !strings.Contains(line, "="):
-			applies = heading == "User Limits" && name == user || heading == "Account Limits" && name == account
+			applies = heading == "User Limits" && (name == user || name == uid) || heading == "Account Limits" && name == account
 		case applies:
 			for word := range strings.FieldsSeq(line) {
 				key, list, _ := strings.Cut(word, "=")

@@ -45,21 +45,25 @@ func TestAvailOffersWhatWouldStart(t *testing.T) {
 		cluster
 		want []string
 	}{
-		"empty":          {cluster{Nodes: empty}, []string{"gpu a100 1 of 1 0 100% 79.5 GiB 8 --gpu-share=100%"}},
-		"spread shards":  {cluster{Nodes: one(node{Taken: []int{5, 6}})}, []string{"0 of 2 0 37.5% 29.5 GiB 3 --gpu-share=37.5%"}},
-		"a newer Slurm":  {cluster{Nodes: one(node{Taken: []int{6, 5}}), CountsByGPU: true}, []string{"0 of 2 0 37.5%"}},
-		"held whole":     {cluster{Nodes: one(node{Taken: []int{-1, 7}})}, []string{"0 of 2 0 12.5%"}},
-		"full":           {cluster{Nodes: one(node{Taken: []int{8}})}, []string{"0 of 1 0 none"}},
-		"few cores":      {cluster{Nodes: one(node{Taken: []int{0}, CPUs: 6})}, []string{"1 of 1 0 25%", "1 GPU with 79.5 GiB: --gpu-share=100% --cpus-per-task=2 --mem=64000M"}},
-		"no cores":       {cluster{Nodes: one(node{Taken: []int{0}, CPUs: 8})}, []string{"0 of 1 0 none"}},
-		"little memory":  {cluster{Nodes: one(node{Taken: []int{0}, MiB: 31000})}, []string{"0 50%", "--cpus-per-task=8 --mem=33000M"}},
-		"drained":        {cluster{Nodes: one(node{Taken: []int{0}, State: "IDLE+DRAIN"})}, []string{"0 of 1 0 none"}},
-		"reserved":       {cluster{Nodes: one(node{Taken: []int{0}, State: "IDLE+RESERVED"})}, []string{"0 of 1 0 none"}},
-		"no MIG place":   {cluster{Nodes: one(node{Taken: []int{2}, Edit: inMIGMode(1, 2)})}, []string{"25% 18.0 GiB"}},
-		"no filter":      {cluster{Nodes: one(node{Taken: []int{0}, CPUs: 7}), Settings: map[string]string{"JobSubmitPlugins": "(null)"}}, []string{"100% 79.5 GiB 1 --gres=shard:8"}},
-		"DefCpuPerGPU":   {cluster{Nodes: one(node{Taken: []int{0}, CPUs: 6}), Settings: map[string]string{"JobDefaults": "DefCpuPerGPU=4"}}, []string{"62.5%"}},
-		"a late offer":   {cluster{Nodes: one(node{Taken: []int{3, 0}, Edit: behind})}, []string{"1 of 2 0 100%"}},
-		"an unsure one":  {cluster{Nodes: one(node{Taken: []int{3, 2}, Edit: behind})}, []string{"0 of 2 0 37.5%", "may be more room on n1"}},
+		"empty":         {cluster{Nodes: empty}, []string{"gpu a100 1 of 1 0 100% 79.5 GiB 8 --gpu-share=100%"}},
+		"spread shards": {cluster{Nodes: one(node{Taken: []int{5, 6}})}, []string{"0 of 2 0 37.5% 29.5 GiB 3 --gpu-share=37.5%"}},
+		"a newer Slurm": {cluster{Nodes: one(node{Taken: []int{6, 5}}), CountsByGPU: true}, []string{"0 of 2 0 37.5%"}},
+		"held whole":    {cluster{Nodes: one(node{Taken: []int{-1, 7}})}, []string{"0 of 2 0 12.5%"}},
+		"full":          {cluster{Nodes: one(node{Taken: []int{8}})}, []string{"0 of 1 0 none"}},
+		"few cores":     {cluster{Nodes: one(node{Taken: []int{0}, CPUs: 6})}, []string{"1 of 1 0 25%", "1 GPU with 79.5 GiB: --gpu-share=100% --cpus-per-task=2 --mem=64000M"}},
+		"no cores":      {cluster{Nodes: one(node{Taken: []int{0}, CPUs: 8})}, []string{"0 of 1 0 none"}},
+		"little memory": {cluster{Nodes: one(node{Taken: []int{0}, MiB: 31000})}, []string{"0 50%", "--cpus-per-task=8 --mem=33000M"}},
+		"drained":       {cluster{Nodes: one(node{Taken: []int{0}, State: "IDLE+DRAIN"})}, []string{"0 of 1 0 none"}},
+		"reserved":      {cluster{Nodes: one(node{Taken: []int{0}, State: "IDLE+RESERVED"})}, []string{"0 of 1 0 none"}},
+		"no MIG place":  {cluster{Nodes: one(node{Taken: []int{2}, Edit: inMIGMode(1, 2)})}, []string{"25% 18.0 GiB"}},
+		"no filter":     {cluster{Nodes: one(node{Taken: []int{0}, CPUs: 7}), Settings: map[string]string{"JobSubmitPlugins": "(null)"}}, []string{"100% 79.5 GiB 1 --gres=shard:8"}},
+		"DefCpuPerGPU":  {cluster{Nodes: one(node{Taken: []int{0}, CPUs: 6}), Settings: map[string]string{"JobDefaults": "DefCpuPerGPU=4"}}, []string{"62.5%"}},
+		"a late offer":  {cluster{Nodes: one(node{Taken: []int{3, 0}, Edit: behind})}, []string{"1 of 2 0 100%"}},
+		"an unsure one": {cluster{Nodes: one(node{Taken: []int{3, 2}, Edit: behind})}, []string{"0 of 2 0 37.5%", "room on n1 is uncertain"}},
+		"old MIG places": {
+			cluster{Nodes: one(node{Taken: []int{0}, Edit: func(offer *share.Offer) { inMIGMode()(offer); offer.GPUs[0].Taken = new(8) }})},
+			[]string{"room on n1 is uncertain"},
+		},
 		"a lost ending":  {cluster{Nodes: one(node{Taken: []int{0}, Edit: func(o *share.Offer) { o.GPUs[0].Taken = new(4) }})}, []string{"1 of 1 0 100%"}},
 		"a limit a job":  {withLimits("MaxTRESPJ=gres/shard=2", empty), []string{"25%", "QOS normal allows 2 shards for a job."}},
 		"a used limit":   {withLimits("GrpTRES=cpu=N(6),gres/shard=8(5)", empty), []string{"37.5%", "with 5 shards in use"}},
@@ -113,12 +117,14 @@ func TestExplainSaysWhyAJobWaits(t *testing.T) {
 		return cluster{Nodes: nodes, Jobs: []job{j}, Partitions: []string{"PartitionName=other State=UP"}}
 	}
 	free, limit := node{Name: "n1", Taken: []int{0}}, "User Limits\n      ada(1000)\n        MaxTRESPU=cpu=N(3),gres/shard=8(6)"
+	byNumber := withLimits(strings.Replace(limit, "ada(1000)", "1000", 1), []node{free}, asking("shard:4")) // as Slurm 22.05 has it
+	byNumber.AssocMgr = "ClusterName=c Account=physics UserName=ada(1000) Partition=\n" + byNumber.AssocMgr
 	for _, c := range []struct {
 		cluster
 		cause string
 		want  []string
 	}{
-		{on(asking("shard:4"), node{Taken: []int{5, 6}}), "spread", []string{"5 are free, but they are spread over 2 GPUs, and the most on one is 3", "--gpu-share=37.5%"}},
+		{on(asking("shard:4"), node{Taken: []int{5, 6}}), "spread", []string{"needs 4 shards (50%) on one GPU. 5 are free, but they are spread over 2 GPUs, and the most on one is 3", "--gpu-share=37.5%"}},
 		{on(asking("shard:4"), node{Taken: []int{8}}), "full", []string{"every GPU that it may use is full"}},
 		{on(asking("shard:4"), node{Taken: []int{8}}, node{Taken: []int{0}, Partition: "other"}), "full", []string{"--partition=other --gpu-share=50%"}},
 		{on(asking("shard:4", "ReqNodes", "n1"), node{Taken: []int{7}}, free), "full", []string{"the most that is free on one is 1"}},
@@ -133,6 +139,7 @@ func TestExplainSaysWhyAJobWaits(t *testing.T) {
 		{on(asking("shard:2", "Reason", "Dependency", "Dependency", "afterok:8(unfulfilled)"), free), "dependency", []string{"afterok:8"}},
 		{on(asking("shard:2", "Reason", "AssocGrpBillingMinutes"), free), "limit", []string{"a limit of account physics"}},
 		{withLimits(limit, []node{free}, asking("shard:4", "Reason", "QOSMaxGRESPerUser")), "limit", []string{"allows 8 shards for each user, with 6 shards in use, and this job asks for 4", "--gpu-share=25%"}},
+		{byNumber, "limit", []string{"with 6 shards in use"}},
 		{withLimits("MaxTRESPJ=gres/shard=3", []node{free}, asking("shard:4")), "limit", []string{"never start", "--gpu-share=37.5%"}},
 		{
 			on(asking("shard:4", "State", "RUNNING", "NodeList", "n1", "Comment", "mine [cotenant: waiting for room for a MIG instance on n1]"), node{Taken: []int{6}, Edit: inMIGMode(1)}),
@@ -171,4 +178,16 @@ func TestAvailRefusesAnAccountOrQOSThatSlurmWould(t *testing.T) {
 			t.Errorf("%s: %v", option, err)
 		}
 	}
+}
+
+func TestAvailWarnsWhereSlurmHasForgottenAGPUsShares(t *testing.T) {
+	host := fleettest.NewHost(t)
+	host.Slurm(cluster{Nodes: []node{{Name: "n1", Taken: []int{3, 0}}}})
+	const warning = "On n1, this release of Slurm may give --gres=gpu a GPU that has shares"
+	if out := printed(t, "avail"); strings.Contains(out, warning) {
+		t.Error(out)
+	}
+	record, _ := os.ReadFile(filepath.Join(host.SlurmBinDir, "node"))
+	host.Write("node", strings.Replace(string(record), "shard:a100:1(IDX:0)", "shard:a100:0(IDX:N/A)", 1))
+	printed(t, "avail", warning, "1 of 2")
 }

@@ -131,7 +131,8 @@ func (n Node) record(countsByGPU bool) string {
 `, n.Name, 8*gpus, shards+n.CPUs, gpus, indices(whole), used, 64000*gpus, 8000*shards+n.MiB, cmp.Or(n.State, "MIXED"), cmp.Or(n.Partition, "gpu"), shards, extra)
 }
 
-// Slurm makes scontrol and squeue show the cluster. squeue shows every job, whichever it is asked about. Each call adds a line to the file "calls".
+// Slurm makes scontrol and squeue show the cluster. Unless it is to find one job in any state, squeue shows them all.
+// Each call adds a line to the file "calls".
 func (h *Host) Slurm(c Cluster) {
 	var nodes, queue, config strings.Builder
 	for _, node := range c.Nodes {
@@ -160,8 +161,9 @@ func (h *Host) Slurm(c Cluster) {
 	h.Write("sacctmgr", start+`case "$*" in *withassoc*) echo 'physics|physics||normal' ;; esac`)
 	h.Write("squeue", start+`for last; do :; done
 case $last in --Format=*) ;; *) exit ;; esac
-delimiter=${last##*:}
-[ "$last" = "--Format=`+strings.Join(columns, ":$delimiter,")+`:$delimiter" ] && sed "s/|/$delimiter/g" queue`)
+delimiter=${last##*:} id='[0-9]*'
+[ "$1" != --states=all ] || id=${2#--jobs=}
+[ "$last" = "--Format=`+strings.Join(columns, ":$delimiter,")+`:$delimiter" ] && sed "/^$id|/!d; s/|/$delimiter/g" queue`)
 }
 
 // BusyCluster has nodes of 8 GPUs, on which four fifths of the jobs run, each with its figures. The others wait.

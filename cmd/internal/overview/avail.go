@@ -138,11 +138,14 @@ func (a *Avail) noteOn(p slurm.Partition, asker Asker, room PartitionRoom) {
 }
 
 func (a *Avail) noteOnNodes(o *Overview, nodes []*node) {
-	var unsure, silent []string
+	var unsure, silent, misleading []string
 	for _, n := range nodes {
+		if n.misleads {
+			misleading = append(misleading, n.Name)
+		}
 		if n.Offer == nil && (strings.Contains(n.GRES, "shard") || strings.Contains(n.GRES, "mps")) {
 			silent = append(silent, n.Name)
-		} else if n.unsure {
+		} else if n.unsure || slices.ContainsFunc(n.gpus, func(g gpu) bool { return g.isBehind() }) {
 			unsure = append(unsure, n.Name)
 		}
 	}
@@ -150,7 +153,10 @@ func (a *Avail) noteOnNodes(o *Overview, nodes []*node) {
 		a.note("Shares on %s are left out, since cotenant has published nothing from there.", someOf(silent))
 	}
 	if len(unsure) > 0 {
-		a.note("There may be more room on %s, where jobs have started or ended since the last word from the node.", someOf(unsure))
+		a.note("The room on %s is uncertain, since jobs have started or ended after the last word from there.", someOf(unsure))
+	}
+	if len(misleading) > 0 {
+		a.note("On %s, this release of Slurm may give --gres=gpu a GPU that has shares, and the job is then refused. --gpu-share=100%% is safe.", someOf(misleading))
 	}
 	if !o.SeesAllJobs {
 		a.note("Other users' jobs are hidden here. Slurm may be keeping some of this room for one that waits.")

@@ -17,6 +17,8 @@ type node struct {
 	gpus []gpu
 	// unsure says that some of its shares could not be traced to a GPU, so each GPU that might have them counts them.
 	unsure bool
+	// misleads says that Slurm has forgotten the shares on one of its GPUs, and may give that out whole.
+	misleads bool
 	// keptFrom is when a reservation or a waiting job is to have the node. It is zero if none is.
 	keptFrom time.Time
 }
@@ -66,6 +68,12 @@ func (g *gpu) memoryFor(count int) uint64 {
 // hasPlace tells whether a job with count shares would get its MIG instance, if it needs one.
 func (g *gpu) hasPlace(count int) bool {
 	return !g.isMIG() || slices.ContainsFunc(g.MIGFits, func(fits int) bool { return fits >= count })
+}
+
+// isBehind tells whether the node's word on the GPU's MIG places is older than Slurm's on its shards.
+func (g *gpu) isBehind() bool {
+	inUse := slices.ContainsFunc(g.MIGInstances, func(instance share.MIGInstance) bool { return instance.State == "in use" })
+	return g.isMIG() && !g.whole && (g.Taken != nil && *g.Taken != g.taken || g.taken == 0 && inUse)
 }
 
 // freeShares is what Slurm could give out of one of the node's GPUs. It gives out mps on one GPU at a time.
@@ -174,6 +182,7 @@ func (n *node) readGPUs(total *int) {
 		}
 		if g.taken > 0 {
 			inUse = append(inUse, g)
+			n.misleads = n.misleads || !use.Shared && use.Taken == nil
 		}
 	}
 	if exact {
@@ -196,6 +205,7 @@ func (n *node) readGPUs(total *int) {
 		for _, g := range inUse {
 			g.taken = *total
 		}
+		n.misleads = n.misleads && *total > 0
 	case untraced < 0:
 		n.unsure = true
 	case untraced > 0:

@@ -72,14 +72,17 @@ func (s *survey) add(n *node, need needs, isOpen, inTime bool) {
 }
 
 func (need needs) describe() string {
+	shares := text.Count(need.count, "shard")
 	switch need.gres {
 	case "gpu":
 		return text.Count(need.count, "whole GPU")
 	case "mps":
-		return fmt.Sprintf("%d mps on one GPU", need.count)
-	default:
-		return text.Count(need.count, "shard") + " on one GPU"
+		shares = fmt.Sprint(need.count, " mps")
 	}
+	if need.count <= need.perGPU {
+		shares += " (" + text.Percent(float64(need.count)/float64(need.perGPU)) + ")"
+	}
+	return shares + " on one GPU"
 }
 
 func (s survey) verdict(job *slurm.Listed, need needs) (cause Cause, reason string) {
