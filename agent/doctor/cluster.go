@@ -82,6 +82,10 @@ func checkTypes(f Facts) Finding {
 			untyped = append(untyped, node.Names...)
 		}
 	}
+	if len(untyped) == 0 && f.Version.Before(slurm.Version{23, 11, 5}) {
+		return warn("Slurm before 23.11.5 can give a GPU out whole and as shares at once. A batch job then goes back to the queue, and srun and salloc fail").
+			cure("Upgrade Slurm, or keep whole GPUs and shares on different nodes. --gpu-share=100%% is safe in place of one GPU.")
+	}
 	if len(untyped) == 0 {
 		return ok("every shared GPU has a Type=")
 	}

@@ -203,6 +203,7 @@ var faults = []struct {
 	{"shards", Fail, "GresTypes lacks", editing("slurm.conf", "gpu,shard", "gpu")},
 	{"shards", Warn, "no GPU is shared: shared", editing("slurm.conf", "Nodes=g1", "Nodes=g1 OverSubscribe=Exclusive")},
 	{"gpu-types", Fail, "whole and as shares", untypedOn(slurm.Version{23, 11, 4})},
+	{"gpu-types", Warn, "whole and as shares", func(p *patient) { p.Version = slurm.Version{23, 2, 7} }},
 	{"gpu-types", Warn, "g1 have no Type=", untypedOn(slurm.Version{23, 11, 5})},
 	{"gpu-cores", Warn, "gres.conf:1: 48-63", editing("gres.conf", "0-63", "48-63")},
 	{"gpu-cores", Warn, "not threads", editing("gres.conf", "Cores=0-63", "CPUs=0-63,128-191")},
@@ -292,9 +293,15 @@ func find(report Report, check string) Finding {
 	return report.Checks[slices.IndexFunc(report.Checks, func(f Finding) bool { return f.Check == check })]
 }
 
+// isAboutAnOldSlurm is true of the one warning that no setting cures. The release is that of the plugin under test.
+func (p *patient) isAboutAnOldSlurm(finding Finding) bool {
+	return p.Version.Before(slurm.Version{23, 11, 5}) && finding.Check == "gpu-types" && finding.Status == Warn
+}
+
 func TestEveryCheckPassesOnAHealthyHost(t *testing.T) {
-	for _, finding := range Examine(healthy(t).Facts).Checks {
-		if finding.Status != OK {
+	p := healthy(t)
+	for _, finding := range Examine(p.Facts).Checks {
+		if finding.Status != OK && !p.isAboutAnOldSlurm(finding) {
 			t.Errorf("%+v", finding)
 		}
 	}
@@ -324,6 +331,9 @@ func TestALoginNodeSkipsWhatItCannotSee(t *testing.T) {
 	p := healthy(t)
 	p.Host, p.Node, p.Agent, p.Devices, p.Inventory = "login", "", nil, nil, setup.Inventory{}
 	report := Examine(p.Facts)
+	if slices.ContainsFunc(report.Checks, p.isAboutAnOldSlurm) {
+		report.Warnings--
+	}
 	if report.Failed+report.Warnings > 0 || find(report, "agent").Status != Skip || find(report, "plugin-build").Status != OK {
 		t.Errorf("%+v", report)
 	}

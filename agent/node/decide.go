@@ -48,8 +48,9 @@ func (n *Node) decide(j *roster.Job, in arrival) error {
 		}
 		return nil
 	case in.rival != 0:
+		j.Rival = in.rival
 		return fmt.Errorf("the GPU is already in use by job %d, and Slurm gave it out both whole and as shares. "+
-			"Submit again, with --gpu-share=100%% in place of one whole GPU, and ask your admin to give the GPUs a Type= and to upgrade to Slurm 23.11.5", in.rival)
+			"Slurm does that before 23.11.5, so ask your admin to upgrade it. Until then, use --gpu-share=100%% in place of one whole GPU", in.rival)
 	case !j.HoldsShare():
 		for i, c := range j.Cards {
 			if c.InMIGMode() && !n.roster.SettingsFor(c).ObserveOnly {

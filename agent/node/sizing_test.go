@@ -95,13 +95,13 @@ func TestLostTimeIsAddedToTheLimit(t *testing.T) {
 		minutes      float64
 		says         string
 	}{
-		"a policy's share":      {minutes: 3},
-		"up to the factor":      {factor: 1.5, minutes: 1, says: "multiplied by 1.5 at most"},
-		"up to a reservation":   {reservations: reservedIn(150 * time.Second), minutes: 1, says: "a reservation of its node"},
-		"a user's, if asked":    {by: share.ByPercent, factor: 4, minutes: 3},
-		"not on a forged mark":  {forged: true},
-		"not a user's share":    {by: share.ByPercent},
-		"not where it is off": {factor: 1},
+		"a policy's share":     {minutes: 3},
+		"up to the factor":     {factor: 1.5, minutes: 1, says: "multiplied by 1.5 at most"},
+		"up to a reservation":  {reservations: reservedIn(150 * time.Second), minutes: 1, says: "a reservation of its node"},
+		"a user's, if asked":   {by: share.ByPercent, factor: 4, minutes: 3},
+		"not on a forged mark": {forged: true},
+		"not a user's share":   {by: share.ByPercent},
+		"not where it is off":  {factor: 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, emu.Spec{})

@@ -98,8 +98,15 @@ func (n *Node) tryStep(ctx context.Context, caller api.Caller, request api.Reque
 	if j == nil {
 		return &share.Grant{}, nil
 	}
+	if j.Rival != 0 && j.Batch && !j.Requeued {
+		if err := n.waiting.YieldToRival(ctx, j, request.Batch); slurm.IsAway(err) {
+			return nil, err
+		} else if err != nil {
+			j.Log.WithError(err).Warn("the job could not be sent back to the queue")
+		}
+	}
 	if j.Requeued {
-		return nil, refusal{errors.New("the job has gone back to the queue")}
+		return nil, refusal{errors.New(strings.TrimSpace(j.Refusal + " The job has gone back to the queue"))}
 	}
 	grant, err := n.grantFor(ctx, j)
 	if errors.Is(err, mig.ErrNoRoom) {

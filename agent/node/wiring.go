@@ -52,6 +52,7 @@ type waitingRoom interface {
 	NoRoom(ctx context.Context, j *roster.Job, batchStep bool, cause error) (message string, refused bool)
 	// Started ends a job's wait, if it had one.
 	Started(ctx context.Context, j *roster.Job)
+	YieldToRival(ctx context.Context, j *roster.Job, holdsScript bool) error
 }
 
 // wired holds the parts that the node calls in the course of a job's life.

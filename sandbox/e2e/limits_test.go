@@ -234,13 +234,27 @@ func TestAGPUGivenOutTwice(t *testing.T) {
 	for i := range 2 {
 		first := r.submit(orders[0], fmt.Sprintf("gpuload touch=up%d wait=done%[1]d", i))
 		r.awaitFiles(fmt.Sprint("up", i))
-		output := r.finish(r.submit(orders[1], "echo began"), "FAILED")
-		r.want(output, "already in use by job "+first, "23.11.5")
-		r.wantNot(output, "began")
+		r.refused("srun "+orders[1]+" true", "already in use by job "+first, "23.11.5")
+		second := r.submit(orders[1]+" --no-requeue", "echo began")
+		r.awaitSentBack(second)
+		r.wantNot(r.read(second+".out"), "began")
 		r.touch(fmt.Sprint("done", i))
 		r.finish(first, "COMPLETED")
+		r.want(r.finish(second, "COMPLETED"), "began")
 		slices.Reverse(orders)
 	}
+}
+
+// Slurm 22.05 takes a GPU for free once any of its shares has ended.
+func TestAWholeGPUJobBesideSharesThatEnd(t *testing.T) {
+	r := start(t, oneGPU)
+	shares := r.hold(2, "--gres=shard:2")
+	r.touch("end" + shares[0])
+	r.finish(shares[0], "COMPLETED")
+	whole := r.submit("--gres=gpu:1", "test -e done && gpuload alloc=78G")
+	r.await("Slurm to look at the job", func() bool { return r.field(whole, "State") == "PENDING" && r.field(whole, "Reason") != "None" })
+	r.touch("done")
+	r.finish(whole, "COMPLETED")
 }
 
 func TestModesMeetOnOneGPU(t *testing.T) {

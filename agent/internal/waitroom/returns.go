@@ -41,6 +41,7 @@ type returned struct {
 	Stays    bool   `json:"stays"`              // No other node took it.
 	Stranded bool   `json:"stranded,omitempty"` // It serves Slurm's pause, unless its card is mended first.
 	GPU      string `json:"gpu"`                // that card
+	Rival    uint32 `json:"rival,omitempty"`    // or unless this job, which has its card, ends first
 
 	// Only the first release wrote these. Bounces marks its records.
 	Type       string    `json:"type"`

@@ -100,6 +100,9 @@ func (q *Room) isDue(r returned) bool {
 }
 
 func (q *Room) isStranded(r returned) bool {
+	if r.Rival != 0 {
+		return r.Stranded && q.node.Job(r.Rival) != nil
+	}
 	c := q.node.FindCard(func(c *roster.Card) bool { return c.UUID == r.GPU })
 	held := r.Job.GPUs[0]
 	return r.Stranded && c != nil && !couldHold(c, share.Allocation{GRES: held.GRES, Count: r.Shards, CountPerGPU: max(c.GRES.Counts[held.GRES], 1)})
