@@ -55,7 +55,7 @@ func TestEightOneShardJobsRunTogether(t *testing.T) {
 		r.want(r.profile(job), "1g.10gb")
 		if r.report(job).Restart > 0 {
 			restarts++
-			r.want(output, "Requeue=0 Restarts=1", "Comment=mine", "TimeLimit=00:05:00", "Nice=-", "2 shards for the job instead of 1")
+			r.want(output, "Requeue=0 Restarts=1", "Comment=mine", "TimeLimit=00:05:00", "Nice=-", "2 shards for the job, which asked for 1")
 			r.wantNot(output, "[cotenant: ")
 		}
 		if strings.Count(output, "began\n") > 1 {

@@ -37,7 +37,7 @@ func TestAJobWithLargeContextsMeetsItsLimitAndCarriesOn(t *testing.T) {
 	job := r.submit("--gres=shard:1 -n3", "srun gpuload idle=2s fill=256M idle=4s busy=10ms")
 	r.wantNot(r.finish(job, "COMPLETED"), "was killed")
 	report := r.reportText(job)
-	r.want(report, "An allocation was refused", "It did not fail")
+	r.want(report, "An allocation was refused", "and carried on")
 	r.wantNot(report, "ran out")
 }
 

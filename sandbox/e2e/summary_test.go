@@ -27,7 +27,9 @@ func TestASiteLearnsWhatItWouldGain(t *testing.T) {
 		t.Errorf("summary:\n%s", user.sh("cotenant summary"))
 	}
 	const columns = "-nP -o JobID,JobName,QOS,State,Start,Elapsed,GPUs,MemPeak,IdleAction"
-	if saved, live := r.sh("sacct -a --json | cotenant jobs --from - %s", columns), user.sh("cotenant jobs -S now-1hour %s 2>/dev/null", columns); saved != live {
+	if said, err := r.try("sacct --json"); err != nil {
+		t.Log("this Slurm was built without JSON:", said)
+	} else if saved, live := r.sh("sacct -a --json | cotenant jobs --from - %s", columns), user.sh("cotenant jobs -S now-1hour %s 2>/dev/null", columns); saved != live {
 		t.Errorf("from sacct --json: %s; from sacct: %s", saved, live)
 	}
 
