@@ -101,11 +101,13 @@ func TestADryRunChangesNoJob(t *testing.T) {
 func TestAFirstRunStartsSmallAndGrows(t *testing.T) {
 	onlyIfThorough(t)
 	r := start(t, set("policies=[{partition: gpu, first_run: 25%}]"))
-	fits, grows := r.submit("--requeue --gpu-share=auto", "gpuload alloc=4G"), r.submit("--requeue --gpu-share=auto", "gpuload alloc=30G")
-	r.finish(fits, "COMPLETED")
-	r.finish(grows, "COMPLETED")
-	r.wantShards(fits, 2, 0)
-	r.wantShards(grows, 4, 1)
+	for script, want := range map[string]struct{ shards, restart int }{
+		"gpuload alloc=4G": {2, 0}, "gpuload alloc=30G": {4, 1}, "gpuload fill free busy=10ms": {2, 0}, "gpuload alloc=30G; echo done": {4, 1},
+	} {
+		job := r.submit("--requeue --gpu-share=auto", script)
+		r.finish(job, "COMPLETED")
+		r.wantShards(job, want.shards, want.restart)
+	}
 }
 
 // The job has 25 s of work, so beside its neighbour it needs 100 s. Slurm ends it within 90 s of a limit of one minute.
