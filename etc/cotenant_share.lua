@@ -216,7 +216,8 @@ function Share:accepted(job)
 		auto.mark(job, "policy", ("mode=%s limit=%g in=%s/%s/%s"):format(terms.mode or "-", terms.limit or 0, place.partitions[1], place.qos, place.account))
 	end
 	if self.facts.by == "history" then
-		auto.mark(job, "size", "one_gpu: auto chose its share: " .. (self.reason or "what earlier tasks of its array needed, or all of a GPU until two had completed"))
+		local reason = self.reason or "what earlier tasks of its array needed, or all of a GPU until two had completed"
+		auto.mark(job, "size", "one_gpu: auto chose its share: " .. reason)
 	end
 	auto.mark(job, "work", work.describe(self.facts))
 	if self.facts.restart then
