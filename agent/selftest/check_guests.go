@@ -3,6 +3,7 @@ package selftest
 import (
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 	"time"
 
@@ -53,6 +54,9 @@ func (t *trial) besideGuest(program []string) (guestSpeed float64, err error) {
 	results, err := measure(t.window().Nanoseconds(), owner[0], guest[0])
 	if err != nil {
 		return 0, err
+	}
+	if t.Quick { // The window can pass while the guest is held.
+		results[1].Speed = math.NaN()
 	}
 	return results[1].Speed, t.expect("the owner's speed", results[0].Speed/alone, 0.97, 1+slack)
 }
