@@ -12,6 +12,9 @@ import (
 // Parked is the Due of an entry that only a change of settings can help.
 var Parked = time.Date(9999, time.January, 1, 0, 0, 0, 0, time.UTC)
 
+// deliveredSeen is what the column seen has for an entry that is Delivered.
+const deliveredSeen = 1000
+
 // Entry is an ended run that waits in the outbox.
 type Entry struct {
 	ID  int64     `json:"id"`
@@ -21,11 +24,18 @@ type Entry struct {
 	Attempts int       `json:"-"`
 	Seen     int       `json:"-"`                 // how many times running its summary was read back
 	Problem  string    `json:"problem,omitempty"` // why the last attempt did not deliver it
+	// Delivered says that its summary has arrived, and that it stays in case that is lost again.
+	Delivered bool `json:"in_accounting,omitempty"`
 }
 
-// DueEntries returns the entries that have been due for longest.
+// DueEntries returns the undelivered entries that have been due for longest.
 func (d *DB) DueEntries(ctx context.Context, now time.Time, limit int) ([]Entry, error) {
-	return d.entries(ctx, `due_ms <= ? ORDER BY due_ms, outbox.id LIMIT ?`, now.UnixMilli(), limit)
+	return d.entries(ctx, `due_ms <= ? AND seen < ? ORDER BY due_ms, outbox.id LIMIT ?`, now.UnixMilli(), deliveredSeen, limit)
+}
+
+// DeliveredEntries pages by ID through the delivered entries of runs that ended before a time.
+func (d *DB) DeliveredEntries(ctx context.Context, after int64, endedBefore time.Time, limit int) ([]Entry, error) {
+	return d.entries(ctx, `outbox.id > ? AND seen = ? AND ended < ? ORDER BY outbox.id LIMIT ?`, after, deliveredSeen, endedBefore.Unix(), limit)
 }
 
 // EntriesAfter pages through the whole outbox by ID.
@@ -43,7 +53,7 @@ func (d *DB) entries(ctx context.Context, where string, args ...any) ([]Entry, e
 		if err := rows.Scan(&entry.ID, &due, &entry.Attempts, &entry.Seen, &entry.Problem, &jobID, &brief, &rest); err != nil {
 			return err
 		}
-		entry.Due = time.UnixMilli(due)
+		entry.Due, entry.Delivered = time.UnixMilli(due), entry.Seen == deliveredSeen
 		return decode(brief, rest, jobID, &entry.Run)
 	})
 	if err != nil {
@@ -54,6 +64,9 @@ func (d *DB) entries(ctx context.Context, where string, args ...any) ([]Entry, e
 
 // UpdateEntry records an attempt. Like RemoveEntry it does not sync: losing it costs one more attempt.
 func (d *DB) UpdateEntry(ctx context.Context, entry Entry) error {
+	if entry.Delivered {
+		entry.Seen = deliveredSeen
+	}
 	_, err := d.changeOutbox(ctx, `UPDATE outbox SET due_ms = ?, attempts = ?, seen = ?, problem = ? WHERE id = ?`,
 		entry.Due.UnixMilli(), entry.Attempts, entry.Seen, entry.Problem, entry.ID)
 	return err
@@ -72,9 +85,13 @@ func (d *DB) RetryEntries(ctx context.Context) error {
 	return err
 }
 
-// DropEntries takes out the entries of runs that ended before a time, and counts them. The runs stay.
+// DropEntries takes out the entries of runs that ended before a time, and counts those not delivered. The runs stay.
 func (d *DB) DropEntries(ctx context.Context, endedBefore time.Time) (int64, error) {
-	return d.changeOutbox(ctx, `DELETE FROM outbox WHERE (SELECT ended FROM runs WHERE runs.id = run) < ?`, endedBefore.Unix())
+	const drop = `DELETE FROM outbox WHERE (SELECT ended FROM runs WHERE runs.id = run) < ?`
+	if _, err := d.changeOutbox(ctx, drop+` AND seen = ?`, endedBefore.Unix(), deliveredSeen); err != nil {
+		return 0, err
+	}
+	return d.changeOutbox(ctx, drop, endedBefore.Unix())
 }
 
 func (d *DB) changeOutbox(ctx context.Context, statement string, args ...any) (int64, error) {
@@ -90,6 +107,8 @@ type Backlog struct {
 	Waiting int       // entries that will be tried again
 	Parked  int       // entries that will not
 	NextDue time.Time // zero if none is waiting
+	// Delivered entries are neither waiting nor parked.
+	Delivered int
 }
 
 // Backlog counts the outbox's entries.
@@ -97,8 +116,10 @@ func (d *DB) Backlog(ctx context.Context) (Backlog, error) {
 	var backlog Backlog
 	var next int64
 	err := d.queryRow(ctx, `
-		SELECT count(*) FILTER (WHERE due_ms < ?1), count(*) FILTER (WHERE due_ms >= ?1), coalesce(min(due_ms), 0) FROM outbox`,
-		[]any{Parked.UnixMilli()}, &backlog.Waiting, &backlog.Parked, &next)
+		SELECT count(*) FILTER (WHERE due_ms < ?1), count(*) FILTER (WHERE due_ms >= ?1), coalesce(min(due_ms), 0),
+			(SELECT count(*) FROM outbox WHERE seen = ?2)
+		FROM outbox WHERE seen < ?2`,
+		[]any{Parked.UnixMilli(), deliveredSeen}, &backlog.Waiting, &backlog.Parked, &next, &backlog.Delivered)
 	if err != nil {
 		return Backlog{}, fmt.Errorf("read the outbox: %w", err)
 	}

@@ -69,10 +69,10 @@ local function find_row(job, id)
 	return {}
 end
 
--- Marks are in lower case, and hold no character that sacctmgr or `sacct -P` would change.
+-- Marks are in lower case, and hold no character that sacctmgr or `sacct -P` would change. No user's text in one reads as a summary.
 local function mark(job, kind, text)
 	local own = job.admin_comment and job.admin_comment ~= "" and job.admin_comment .. " " or ""
-	job.admin_comment = ("%s[cotenant-%s: %s]"):format(own, kind, (text:lower():gsub("[%c%[%]|\"'\\]", "")))
+	job.admin_comment = ("%s[cotenant-%s: %s]"):format(own, kind, (text:lower():gsub("[%c\128-\255%[%]|\"'\\]", ""):gsub("(cotenant%d+)%(", "%1 (")))
 end
 
 auto.mark = mark

@@ -1,6 +1,6 @@
 // Package outbox carries the summaries of ended runs into a comment field of Slurm's accounting. An
-// entry leaves the outbox only once its part has been read back from slurmdbd, when there is no
-// slurmdbd, or, with a warning, when it is too old. Others' text is never altered.
+// entry leaves the outbox only once its part has been read back from slurmdbd and slurmctld can no longer
+// erase it, when there is no slurmdbd, or when it is too old. Others' text is never altered.
 package outbox
 
 import (
@@ -68,7 +68,12 @@ func judge(run share.Run, field string, records []slurm.CommentRecord) outcome {
 		return record.State == "RESIZING" && summary.Foreign(record.Comment) != "" &&
 			summary.Foreign(record.Comment) != summary.Foreign(newest.Comment)
 	}
+	keepsPart := func(record slurm.CommentRecord) bool {
+		return record.State != "RESIZING" && record.Comment != "" && summary.Merge(record.Comment, run) == record.Comment
+	}
 	switch {
+	case slices.ContainsFunc(records[:len(records)-1], keepsPart):
+		result.verdict = present // The job was requeued after the part was delivered.
 	case newest.UID != run.UID:
 		// Either the id was used again, or slurmdbd heard of a short job's end before its start and knows no owner yet.
 		result.verdict, result.problem = early, "slurmdbd's newest record with this job id is another user's"
@@ -77,7 +82,7 @@ func judge(run share.Run, field string, records []slurm.CommentRecord) outcome {
 		result.verdict, result.problem = early, "slurmdbd has not recorded the end of the job's last run yet"
 	case result.text == newest.Comment:
 		result.verdict = present
-	case !slurm.SurvivesSacctmgr(newest.Comment) || slices.ContainsFunc(records, differs):
+	case !slurm.SurvivesSacctmgr(result.text) || slices.ContainsFunc(records, differs):
 		result.verdict = blocked
 		result.problem = field + " holds other text, which sacctmgr would alter: set accounting.field to a field that is free"
 	case len(result.text) > summary.MaxBytes:

@@ -24,6 +24,21 @@ type ledger struct {
 	down          error
 	reads, writes int
 	beforeWrite   func()
+
+	slurmctld slurm.Controller
+	away      error  // while slurmctld is down
+	kept      uint32 // a job that it has, however old
+	asked     int    // calls to it
+}
+
+func (l *ledger) Controller(context.Context) (slurm.Controller, error) {
+	l.asked++
+	return l.slurmctld, l.away
+}
+
+func (l *ledger) Remembers(_ context.Context, jobID uint32) (bool, error) {
+	l.asked++
+	return jobID == l.kept, l.away
 }
 
 func (l *ledger) Comments(_ context.Context, field slurm.CommentField, ids []string) ([]slurm.CommentRecord, error) {
@@ -78,7 +93,9 @@ func (l *ledger) parts(t *testing.T, id string) int {
 	return len(runs)
 }
 
-func newLedger(run share.Run) *ledger { return &ledger{now: *run.End, other: map[string]string{}} }
+func newLedger(run share.Run) *ledger {
+	return &ledger{now: *run.End, other: map[string]string{}, slurmctld: slurm.Controller{Started: run.Submit.Add(-time.Hour), MinJobAge: 5 * time.Minute}}
+}
 
 type node struct {
 	Sender

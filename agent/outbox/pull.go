@@ -8,6 +8,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
+	"time"
 
 	"cotenant/db"
 )
@@ -22,12 +24,19 @@ type receipt struct {
 	Delivered int64  `json:"delivered"` // the entry's ID
 	Node      string `json:"node"`
 	JobID     uint32 `json:"job_id"`
+	// Review says that slurmctld may still erase the part.
+	Review bool `json:"review,omitempty"`
 }
 
-// Export writes the outbox as one JSON object a line.
+// Export writes the outbox as one JSON object a line. A delivered entry is written only when it is due for review.
 func Export(ctx context.Context, store *db.DB, out io.Writer) error {
 	encoder := json.NewEncoder(out)
-	return eachEntry(ctx, store, func(entry db.Entry) error { return encoder.Encode(entry) })
+	return eachEntry(ctx, store, func(entry db.Entry) error {
+		if entry.Delivered && time.Now().Before(entry.Due) {
+			return nil
+		}
+		return encoder.Encode(entry)
+	})
 }
 
 func eachEntry(ctx context.Context, store *db.DB, visit func(db.Entry) error) error {
@@ -81,6 +90,7 @@ type delivery struct {
 }
 
 func (d *delivery) send(ctx context.Context, entries []db.Entry) error {
+	safe := d.safeFromRestarts(ctx, entries)
 	for _, readingBack := range []bool{false, true} {
 		outcomes, err := d.advance(ctx, runsOf(entries))
 		if err != nil {
@@ -90,7 +100,7 @@ func (d *delivery) send(ctx context.Context, entries []db.Entry) error {
 		for i, entry := range entries {
 			if outcomes[i].verdict == written && !readingBack {
 				unconfirmed = append(unconfirmed, entry)
-			} else if err := d.report(entry, outcomes[i]); err != nil {
+			} else if err := d.report(entry, outcomes[i], !readingBack && safe[i]); err != nil {
 				return err
 			}
 		}
@@ -99,10 +109,20 @@ func (d *delivery) send(ctx context.Context, entries []db.Entry) error {
 	return nil
 }
 
-func (d *delivery) report(entry db.Entry, result outcome) error {
+// safeFromRestarts tells which entries need no further review. It asks slurmctld only if one has been delivered before.
+func (d *delivery) safeFromRestarts(ctx context.Context, entries []db.Entry) []bool {
+	var known memory
+	if slurmctld, reviews := d.ledger.(controller); reviews && slices.ContainsFunc(entries, func(entry db.Entry) bool { return entry.Delivered }) {
+		known, _ = askMemory(ctx, slurmctld, time.Now()) // With no answer, they are reviewed again.
+	}
+	return known.forgotten(ctx, entries)
+}
+
+func (d *delivery) report(entry db.Entry, result outcome, safe bool) error {
 	switch result.verdict {
 	case present:
-		return d.receipts.Encode(receipt{Delivered: entry.ID, Node: entry.Run.Node, JobID: entry.Run.JobID})
+		_, reviews := d.ledger.(controller)
+		return d.receipts.Encode(receipt{Delivered: entry.ID, Node: entry.Run.Node, JobID: entry.Run.JobID, Review: reviews && !safe})
 	case written:
 		result.problem = "written, but not yet read back"
 	case failed, blocked:
@@ -112,7 +132,7 @@ func (d *delivery) report(entry db.Entry, result outcome) error {
 	return nil
 }
 
-// Acknowledge removes the entries that receipts name, and counts them. It skips other nodes' receipts.
+// Acknowledge removes the entries that receipts name, or keeps them for review, and counts them. It skips other nodes' receipts.
 func Acknowledge(ctx context.Context, store *db.DB, receipts io.Reader) (removed int, err error) {
 	// Read to the end first: in a pipeline, Export is still reading the outbox.
 	delivered := map[receipt]bool{}
@@ -125,7 +145,13 @@ func Acknowledge(ctx context.Context, store *db.DB, receipts io.Reader) (removed
 		return nil
 	})
 	err = eachEntry(ctx, store, func(entry db.Entry) error {
-		if !delivered[receipt{Delivered: entry.ID, Node: entry.Run.Node, JobID: entry.Run.JobID}] {
+		final := receipt{Delivered: entry.ID, Node: entry.Run.Node, JobID: entry.Run.JobID}
+		provisional := final
+		if provisional.Review = true; delivered[provisional] {
+			removed++
+			return keepForReview(ctx, store, entry, time.Now())
+		}
+		if !delivered[final] {
 			return nil
 		}
 		found, err := store.RemoveEntry(ctx, entry.ID, entry.Run.JobID)

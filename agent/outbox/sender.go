@@ -34,11 +34,13 @@ type Sender struct {
 
 	failures int       // how many calls of sacct have failed in a row
 	notUntil time.Time // while sacct fails, new entries wait too
+
+	lastReview, nextReview time.Time // of delivered entries; the next is zero while there is none
 }
 
 // Retry forgets all waits, for when the settings may have changed.
 func (s *Sender) Retry(ctx context.Context) error {
-	s.notUntil = time.Time{}
+	s.notUntil, s.lastReview, s.nextReview = time.Time{}, time.Time{}, s.Now()
 	return s.Store.RetryEntries(ctx)
 }
 
@@ -62,8 +64,28 @@ func (s *Sender) Send(ctx context.Context, settings config.Accounting) (time.Tim
 	if err := s.sendDue(ctx, courier{s.Ledger, settings.Field}); err != nil {
 		return time.Time{}, err
 	}
+	return s.reviewIfDue(ctx, courier{s.Ledger, settings.Field})
+}
+
+// reviewIfDue returns when there is next something to send or to review.
+func (s *Sender) reviewIfDue(ctx context.Context, courier courier) (time.Time, error) {
 	backlog, err := s.Store.Backlog(ctx)
-	return backlog.NextDue, err
+	slurmctld, reviews := s.Ledger.(controller)
+	switch {
+	case err != nil:
+		return time.Time{}, err
+	case backlog.Delivered == 0 || !reviews:
+		s.nextReview = time.Time{}
+		return backlog.NextDue, nil
+	case s.nextReview.IsZero():
+		s.nextReview = s.Now().Add(reviewInterval)
+	case !s.Now().Before(s.nextReview):
+		return s.Now(), s.review(ctx, courier, slurmctld)
+	}
+	if backlog.Waiting > 0 && backlog.NextDue.Before(s.nextReview) {
+		return backlog.NextDue, nil
+	}
+	return s.nextReview, nil
 }
 
 func (s *Sender) discard(ctx context.Context) error {
@@ -133,6 +155,9 @@ func (s *Sender) record(ctx context.Context, entry db.Entry, result outcome) err
 	switch {
 	case result.verdict == present && (!result.contended || entry.Seen >= len(rechecks)):
 		log.Debug("the summary is in Slurm's accounting")
+		if _, reviews := s.Ledger.(controller); reviews {
+			return keepForReview(ctx, s.Store, entry, s.Now())
+		}
 		_, err := s.Store.RemoveEntry(ctx, entry.ID, entry.Run.JobID)
 		return err
 	case result.verdict == present:

@@ -28,15 +28,26 @@ func onNodes(count int) []share.Run {
 	return runs
 }
 
-func TestOneJobTakesThreeCalls(t *testing.T) {
+func TestOneJobTakesThreeCallsAndOneReview(t *testing.T) {
 	run := dbtest.Run(1)
 	l := newLedger(run)
 	l.complete(run).Comment = "ticket=7"
 	n := l.node(t, run)
 	l.pass(t, time.Hour, n)
 	n.wantBacklog(t, 0, 0)
-	if got := l.newest("1").Comment; got != "ticket=7 "+summary.Encode(run) || l.reads != 2 || l.writes != 1 {
-		t.Errorf("%d reads and %d writes left %q", l.reads, l.writes, got)
+	if got := l.newest("1").Comment; got != "ticket=7 "+summary.Encode(run) || l.reads != 3 || l.writes != 1 || l.asked != 1 {
+		t.Errorf("%d reads, %d writes and %d calls to slurmctld left %q", l.reads, l.writes, l.asked, got)
+	}
+}
+
+// What sacctmgr writes is public in slurmdbd's log of changes.
+func TestTheMarkThatNamesAnAccountIsNotWritten(t *testing.T) {
+	run := dbtest.Run(1)
+	l := newLedger(run)
+	l.complete(run).Comment = "[cotenant-policy: mode=mps limit=0 in=gpu/normal/física] [cotenant-work: id=1f]"
+	l.pass(t, time.Hour, l.node(t, run))
+	if got := l.newest("1").Comment; got != summary.Encode(run)+" [cotenant-work: id=1f]" {
+		t.Errorf("the record holds %q", got)
 	}
 }
 
@@ -110,7 +121,7 @@ func TestPartOverwrittenByASlowNodeIsWrittenAgain(t *testing.T) {
 	}
 }
 
-func TestEachOfSeveralNodesTakesFiveCalls(t *testing.T) {
+func TestEachOfSeveralNodesTakesFiveCallsAndOneReview(t *testing.T) {
 	runs := onNodes(8)
 	l := newLedger(runs[0])
 	l.complete(runs[0])
@@ -119,7 +130,7 @@ func TestEachOfSeveralNodesTakesFiveCalls(t *testing.T) {
 		nodes = append(nodes, l.node(t, run))
 	}
 	l.pass(t, time.Hour, nodes...)
-	if l.parts(t, "1") != 8 || l.reads != 4*8 || l.writes != 8 {
+	if l.parts(t, "1") != 8 || l.reads != 5*8 || l.writes != 8 {
 		t.Errorf("%d reads and %d writes left %d parts", l.reads, l.writes, l.parts(t, "1"))
 	}
 }

@@ -3,7 +3,15 @@ package slurm
 import (
 	"slices"
 	"testing"
+	"time"
 )
+
+func TestControllerIsRead(t *testing.T) {
+	got, err := parseController("BOOT_TIME               = 1800000000\nMinJobAge               = 300 sec\n")
+	if err != nil || got.Started.Unix() != 1_800_000_000 || got.MinJobAge != 5*time.Minute {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
 
 func TestPrivacyIsRead(t *testing.T) {
 	const user = "SlurmUser               = slurm(64030)\n"

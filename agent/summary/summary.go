@@ -11,6 +11,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
 
 	"cotenant/agent/share"
@@ -146,11 +147,14 @@ func placeForPart(comment string) (before, after string) {
 	}
 }
 
+// policyMark names the job's account, which slurmdbd's log of changes would show to every user.
+var policyMark = regexp.MustCompile(`\[` + marker + `-policy: [^\]]*\] ?`)
+
 // Merge returns the comment with the run's part added, or put in the place of an earlier one from
 // the same node. The comment comes back unchanged if it has that part already. The job has ended, so
-// its live marks go. The result can be longer than MaxBytes.
+// its live marks and its policy's go. The result can be longer than MaxBytes.
 func Merge(existing string, run share.Run) string {
-	existing = withoutLive(existing)
+	existing = policyMark.ReplaceAllString(withoutLive(existing), "")
 	before, after := placeForPart(existing)
 	listNodes := true
 	for _, part := range findParts(existing) {

@@ -162,6 +162,21 @@ func TestSummariesSurviveOutages(t *testing.T) {
 	r.awaitParts(job, "AdminComment", 1)
 	r.awaitEmptyOutbox()
 
+	// A restart of slurmctld puts its own copy of the field back. SIGHUP brings the next review forward.
+	noted := r.submit("--gres=shard:1", untilTouched("noted"))
+	r.awaitFiles("noted.started")
+	r.sh("scontrol update job %s AdminComment=ticket=7", noted)
+	r.touch("noted")
+	r.awaitParts(noted, "AdminComment", 1)
+	r.awaitEmptyOutbox()
+	must(t, r.RestartSlurm(t.Context()))
+	r.awaitParts(job, "AdminComment", 0)
+	r.awaitParts(noted, "AdminComment", 0)
+	must(t, syscall.Kill(r.PID(cluster.AgentName(r.NodeNames[0])), syscall.SIGHUP))
+	r.awaitParts(job, "AdminComment", 1)
+	r.awaitParts(noted, "AdminComment", 1)
+	r.want(r.comment(noted, "AdminComment"), "ticket=7 cotenant1(")
+
 	// With slurmctld down. The summary is held back until then.
 	r.changeSetting("^run_dir", `accounting: {delivery: pull}\nrun_dir`)
 	r.awaitAgentLog(r.NodeNames[0], "settings reloaded")
