@@ -198,7 +198,7 @@ func TestAShareIsLikeASmallGPU(t *testing.T) {
 		half + `tres_per_node="gres/gpu:a100:1"`:                  "gres/shard:a100:4 16 64000",
 		half + `het_job_offset=1`:                                 "gres/shard:4 16 64000 [cotenant-options: ]",
 		`env={share="50%", grow="yes", limit="5 %"}, min_nodes=2`: "gres/shard:4 16 64000 1 [cotenant-options: limit=5% grow=on]",
-		`env={share="50%", alone="é]cotenant1(x)"}, min_nodes=2`:  "gres/shard:4 16 64000 1 [cotenant-options: alone=cotenant1 (x)]",
+		`env={share="50%", alone="é]cotenant1(x)"}, min_nodes=2`:  "gres/shard:4 16 64000 [cotenant-options: alone=cotenant1 (x)]",
 		`env={share="1%"}, partition="percpu", cpus_per_task=32`:  "gres/shard:1 32 | becomes 12.5%",
 		`env={share="10G"}`:                                       "gres/shard:2 8 32000 | --gpu-share=10G becomes 25% of a GPU (--gres=shard:2, with 19.4 GiB of GPU memory).",
 
