@@ -43,6 +43,8 @@ type Offer struct {
 	Idle []IdleSpell `json:"idle,omitempty"` // only under a policy for idle jobs
 	// GuestRoom is set aside for each GPU that takes guests.
 	GuestRoom HostRoom `json:"guest_room,omitzero"`
+	// AgentDown is set by the plugin, when it has refused a share for want of the agent.
+	AgentDown bool `json:"agent_down,omitempty"`
 }
 
 // GPUOffer describes one GPU.

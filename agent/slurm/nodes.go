@@ -94,11 +94,7 @@ func parseNodes(text string) []Node {
 			node.Threads = 1 // the site counts cores, not threads, as CPUs
 		}
 		node.FreeCPUs, node.FreeMemoryMiB = node.CPUs-f.number("CPUAlloc"), node.MemoryMiB-f.number("AllocMem")
-		if node.extra != "" {
-			var extra map[string]*share.Offer
-			_ = json.Unmarshal([]byte(node.extra), &extra) // a site's own keys do not decode, and are passed over
-			node.Offer = extra[extraKey]
-		}
+		node.Offer = offerIn(node.extra)
 		nodes = append(nodes, node)
 	}
 	return nodes
@@ -142,6 +138,22 @@ func (c Client) Publish(ctx context.Context, name string, offer share.Offer) err
 	}
 	_, err = c.run(ctx, "scontrol", "update", "NodeName="+name, "Extra="+extra)
 	return err
+}
+
+// MarkAgentDown sets or clears that mark in the node's offer, if it has one.
+func (c Client) MarkAgentDown(ctx context.Context, name string, down bool) error {
+	extra, err := c.extraOf(ctx, name)
+	if offer := offerIn(extra); offer != nil && offer.AgentDown != down {
+		offer.AgentDown = down
+		return c.Publish(ctx, name, *offer)
+	}
+	return err
+}
+
+func offerIn(extra string) *share.Offer {
+	var object map[string]*share.Offer
+	_ = json.Unmarshal([]byte(extra), &object) // a site's own keys do not decode, and are passed over
+	return object[extraKey]
 }
 
 // extraOf asks sinfo, which fetches one node where scontrol fetches them all, but shows none that is in no partition.

@@ -17,6 +17,12 @@ type Partition struct {
 	MaxCPUsPerNode  int // 0 for no limit
 	Memory          MemoryRules
 
+	IsHidden, RootOnly, NeedsReservation bool
+	OneUser                              bool // ExclusiveUser=YES
+	MinNodes                             int
+	MaxTime                              time.Duration // 0 for no limit
+	Groups                               []string      // AllowGroups; nil for all
+
 	rules fields
 }
 
@@ -52,9 +58,14 @@ func (c Client) Partitions(ctx context.Context, all bool) ([]Partition, error) {
 			WholeNodes: f["OverSubscribe"] == "EXCLUSIVE" || f["Exclusive"] == "NODE", QOS: strings.TrimPrefix(f["QoS"], "N/A"),
 			DefaultTime: parseLimit(f["DefaultTime"]), PerGPU: ParsePerGPU(f["JobDefaults"]),
 			MaxCPUsPerNode: f.number("MaxCPUsPerNode"), Memory: MemoryRulesOf(f), rules: f,
+			IsHidden: f["Hidden"] == "YES", RootOnly: f["RootOnly"] == "YES", NeedsReservation: f["ReqResv"] == "YES",
+			OneUser: f["ExclusiveUser"] == "YES" || f["Exclusive"] == "USER", MinNodes: f.number("MinNodes"), MaxTime: parseLimit(f["MaxTime"]),
+		}
+		if groups := f["AllowGroups"]; groups != "" && groups != "ALL" {
+			p.Groups = strings.Split(groups, ",")
 		}
 		if f["DefaultTime"] == "NONE" {
-			p.DefaultTime = parseLimit(f["MaxTime"])
+			p.DefaultTime = p.MaxTime
 		}
 		partitions = append(partitions, p)
 	}

@@ -20,8 +20,12 @@ const (
 	AtLeast    Scope = "least" // of one job; the quota's Most is then the least that it must ask for
 )
 
-// Jobs stands for the count of running jobs where a TRES is named.
-const Jobs = "jobs"
+// These stand where a TRES is named.
+const (
+	Jobs      = "jobs"      // that run
+	Submitted = "submitted" // jobs that run or wait
+	Minutes   = "minutes"   // of a job's time limit
+)
 
 // Quota is one limit of a QOS or an association, with what running jobs use of it.
 type Quota struct {
@@ -36,7 +40,8 @@ type Quota struct {
 
 var quotaScopes = map[string]Scope{
 	"MaxTRESPJ": PerJob, "MaxTRESPN": PerNode, "MaxTRESPU": PerUser, "MaxTRESPA": PerAccount, "GrpTRES": PerGroup, "MinTRESPJ": AtLeast,
-	"MaxJobs": PerUser, "MaxJobsPU": PerUser, "MaxJobsPA": PerAccount, "GrpJobs": PerGroup,
+	"MaxJobs": PerUser, "MaxJobsPU": PerUser, "MaxJobsPA": PerAccount, "GrpJobs": PerGroup, "MaxWallPJ": PerJob,
+	"MaxSubmitJobs": PerUser, "MaxSubmitJobsPU": PerUser, "MaxSubmitJobsPA": PerAccount, "GrpSubmitJobs": PerGroup,
 }
 
 // Membership is a user's place in an account.
@@ -101,6 +106,11 @@ func parseQuotas(text, user, account string) (quotas []Quota) {
 			for word := range strings.FieldsSeq(line) {
 				key, list, _ := strings.Cut(word, "=")
 				if owner.Scope = quotaScopes[key]; owner.Scope != "" {
+					if strings.Contains(key, "Submit") {
+						list = Submitted + "=" + list
+					} else if key == "MaxWallPJ" {
+						list = Minutes + "=" + list
+					}
 					quotas = append(quotas, owner.each(list)...)
 				}
 			}

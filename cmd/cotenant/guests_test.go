@@ -47,7 +47,7 @@ func TestAvailOffersPlacesForGuests(t *testing.T) {
 		{Name: "n1", Taken: []int{-1, -1, -1}, Guests: []bool{false, false, true}},
 		{Name: "n2", Taken: []int{-1}, Guests: []bool{false}, CPUs: 8}, {Name: "n3", Taken: []int{-1}, Guests: []bool{false}, State: "DOWN"},
 	}})
-	printed(t, "avail -q low", "has 1 guest, and 2 places for more. The best is idle about 75% of the time: --gpu-guest=30G", "1 GPU on nodes that are down")
+	printed(t, "avail -q low", "has 1 guest, and 2 places for more. The best is idle about 75% of the time: --qos=low --gpu-guest=30G", "1 GPU on nodes that are down")
 	printed(t, "avail --json", `"guests": null`)
 }
 

@@ -157,6 +157,9 @@ func (s step) giveUp(settings site.Settings, dir jobdir.Dir, cause error) share.
 	problem := fmt.Sprintf("the agent on this node did not set up the job's GPU share (%v)", cause)
 	if dial := new(net.OpError); errors.As(cause, &dial) {
 		problem = fmt.Sprintf("the agent on this node is down, and stayed down for %v", settings.AgentWait)
+		if settings.OnAgentDown != site.Run && isGone(cause) {
+			s.withdrawOffer(settings)
+		}
 	}
 	if earlier, ok := dir.ReadGrant(); ok && lockedOut(earlier) {
 		return share.Grant{Refusal: problem + ". Only it can open the job's MIG instance, so this step was not started. Run it again, or ask your admin to check cotenantd."}

@@ -32,6 +32,8 @@ type Node struct {
 	CPUs, MiB int   // what jobs hold beyond the shards' own part
 	State     string
 	Partition string
+	// SocketPerGPU gives each GPU a socket of its own, which its Cores= name.
+	SocketPerGPU bool
 	// Guests says of each GPU whether it has a guest. It is nil for a node that takes none.
 	Guests []bool
 	// Edit changes what its agent has published.
@@ -73,6 +75,9 @@ func (n Node) Offer(countsByGPU bool) share.Offer {
 		if !countsByGPU {
 			gpu.Taken = new(max(taken, 0))
 		}
+		if n.SocketPerGPU {
+			gpu.Cores = fmt.Sprintf("%d-%d", 8*i, 8*i+7)
+		}
 		if n.Guests != nil {
 			gpu.Guest, offer.GuestRoom = &share.GuestOffer{Room: uint64(20+10*i) * share.GiB, Idle: 0.75}, share.HostRoom{Cores: 1, MiB: 4000}
 		}
@@ -110,9 +115,13 @@ func (n Node) record(countsByGPU bool) string {
 		}
 		used += ",nic:idle:" + indices(slots)
 	}
+	sockets := 1
+	if n.SocketPerGPU {
+		sockets = gpus
+	}
 	extra, _ := json.Marshal(map[string]share.Offer{"cotenant": n.Offer(countsByGPU)})
-	return fmt.Sprintf(`NodeName=%s Arch=x86_64 CoresPerSocket=%d
-   CPUAlloc=%d CPUEfctv=%[2]d CPUTot=%[2]d CPULoad=1.00
+	return fmt.Sprintf(`NodeName=%s Arch=x86_64 CoresPerSocket=%[13]d
+   CPUAlloc=%[3]d CPUEfctv=%[2]d CPUTot=%[2]d CPULoad=1.00
    AvailableFeatures=(null)
    ActiveFeatures=(null)
    Gres=gpu:a100:%[4]d(S:0),shard:a100:%[2]d(S:0)
@@ -120,15 +129,15 @@ func (n Node) record(countsByGPU bool) string {
    GresUsed=gpu:a100:%[5]s,shard:a100:%s
    NodeAddr=%[1]s NodeHostName=%[1]s Version=22.05.8
    OS=Linux 6.1.0 #1 SMP
-   RealMemory=%[7]d AllocMem=%d FreeMem=1000 Sockets=1 Boards=1
-   State=%s ThreadsPerCore=1 TmpDisk=0 Weight=1 Owner=N/A MCS_label=N/A
+   RealMemory=%[7]d AllocMem=%d FreeMem=1000 Sockets=%[14]d Boards=1
+   State=%[9]s ThreadsPerCore=1 TmpDisk=0 Weight=1 Owner=N/A MCS_label=N/A
    Partitions=%s
    BootTime=1 SlurmdStartTime=1
    CfgTRES=cpu=%[2]d,gres/gpu=%[4]d,gres/shard=%[2]d
    AllocTRES=cpu=%[3]d,gres/shard=%[11]d
    Extra=%s
 
-`, n.Name, 8*gpus, shards+n.CPUs, gpus, indices(whole), used, 64000*gpus, 8000*shards+n.MiB, cmp.Or(n.State, "MIXED"), cmp.Or(n.Partition, "gpu"), shards, extra)
+`, n.Name, 8*gpus, shards+n.CPUs, gpus, indices(whole), used, 64000*gpus, 8000*shards+n.MiB, cmp.Or(n.State, "MIXED"), cmp.Or(n.Partition, "gpu"), shards, extra, 8*gpus/sockets, sockets)
 }
 
 // Slurm makes scontrol and squeue show the cluster. Unless it is to find one job in any state, squeue shows them all.

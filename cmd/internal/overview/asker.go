@@ -22,10 +22,18 @@ var ErrNoLimits = errors.New("the limits of your QOS and account may be left out
 type Asker struct {
 	User, Account, QOS string
 	Quotas             []slurm.Quota
+
+	options string // those that name its account and QOS, each with a space after it
 }
 
 // Identify fills in the asker's default account and QOS in one call, and refuses those that Slurm would refuse.
 func (o *Overview) Identify(ctx context.Context, asker *Asker) error {
+	if asker.Account != "" {
+		asker.options = "--account=" + asker.Account + " "
+	}
+	if asker.QOS != "" {
+		asker.options += "--qos=" + asker.QOS + " "
+	}
 	if !o.setting("AccountingStorageType", "slurmdbd") {
 		return nil
 	}
@@ -46,6 +54,8 @@ func (o *Overview) Identify(ctx context.Context, asker *Asker) error {
 		return strings.Join(slices.Compact(slices.Sorted(slices.Values(names))), ", ")
 	}
 	switch {
+	case len(accounts) == 0 && asker.User != "" && o.setting("AccountingStorageEnforce", "associations"):
+		return fmt.Errorf("user %.40q is in no Slurm account, so Slurm refuses all their jobs: ask your admin for one", asker.User)
 	case named != "" && len(accounts) > 0 && allowed == nil && o.setting("AccountingStorageEnforce", "associations"):
 		return fmt.Errorf("you are not in account %.40q: choose from %s", named, list(accounts))
 	case allowed != nil && !slices.Contains(allowed, asker.QOS) && o.setting("AccountingStorageEnforce", "qos"):

@@ -95,7 +95,7 @@ func (o *Overview) waitingIn(partition string) (count int) {
 func (g *group) room() TypeRoom {
 	best, limit := g.largest(1, asItComes)
 	room := TypeRoom{Type: fleet.Text(g.gpuType), Larger: g.largerThan(best.Share, 1), Guests: g.guestRoom(), isShared: len(g.kinds) > 0, Room: Room{
-		GPUs: len(g.spots), FreeGPUs: g.freeGPUs(), ClosedGPUs: len(g.spots) - len(g.open),
+		GPUs: len(g.spots), FreeGPUs: g.freeGPUs(), ClosedGPUs: g.closed,
 		LargestShare: best.Share, GPUMemory: best.GPUMemory, CPUs: best.CPUs,
 		HostMemory: best.HostMemory, Option: best.Option, LimitedBy: fleet.Text(limit),
 	}}
@@ -104,7 +104,7 @@ func (g *group) room() TypeRoom {
 	}
 	whole := needs{gres: "gpu", gpuType: g.gpuType, count: 1}
 	whole.cpus, whole.mib = g.host.forWholeGPU(shapeOf(g.spots[0].node, g.spots[0].gpu))
-	if q := g.limits.exceeded(whole); q == nil {
+	if q := g.exceeded(whole); q == nil {
 		room.WholeOption = fleet.Text(g.option("gpu", 1))
 	} else if limit == "" {
 		room.LimitedBy = fleet.Text(describeQuota(*q))
@@ -127,19 +127,30 @@ func (a *Avail) note(format string, args ...any) {
 }
 
 func (a *Avail) noteOn(p slurm.Partition, asker Asker, room PartitionRoom) {
-	switch {
-	case !p.IsUp:
-		a.note("Partition %s is not up.", p.Name)
-	case !p.Admits(asker.Account, asker.QOS):
-		a.note("Partition %s is closed to account %s with QOS %s. To ask about others, use -A and -q.", p.Name, asker.Account, asker.QOS)
+	switch shut := asker.whyShut(p); {
+	case shut != "":
+		a.note("Partition %s %s.", p.Name, shut)
+	case p.WholeNodes:
+		a.note("Partition %s gives a job whole nodes, so only the GPUs of idle nodes are free.", p.Name)
+	case p.OneUser:
+		a.note("Partition %s gives a node to one user at a time, so those with others' jobs are left out.", p.Name)
 	case room.WaitingJobs != nil && *room.WaitingJobs > 0 && room.LargestShare > 0:
 		a.note("Where jobs wait, a new one starts ahead of them only at Slurm's next backfill pass, usually within 30 s.")
 	}
 }
 
 func (a *Avail) noteOnNodes(o *Overview, nodes []*node) {
-	var unsure, silent, misleading []string
+	var unsure, silent, misleading, down, narrowed []string
 	for _, n := range nodes {
+		if n.Offer != nil && n.Offer.AgentDown {
+			down = append(down, n.Name)
+			continue
+		}
+		if slices.ContainsFunc(n.gpus, func(g gpu) bool {
+			return n.freeShares(&g) > 0 && g.farCPUs > 0 && n.FreeCPUs-g.farCPUs < n.CPUs/len(n.gpus)
+		}) {
+			narrowed = append(narrowed, n.Name)
+		}
 		if n.misleads {
 			misleading = append(misleading, n.Name)
 		}
@@ -152,11 +163,20 @@ func (a *Avail) noteOnNodes(o *Overview, nodes []*node) {
 	if len(silent) > 0 {
 		a.note("Shares on %s are left out, since cotenant has published nothing from there.", someOf(silent))
 	}
+	if len(down) > 0 {
+		a.note("Shares on %s are left out, since cotenant's agent is down there. Ask your admin to check cotenantd.", someOf(down))
+	}
+	if len(narrowed) > 0 {
+		a.note("On %s, shares count only the cores that are surely free beside their GPU. With others, this release of Slurm may put a share on a GPU that is held whole.", someOf(narrowed))
+	}
 	if len(unsure) > 0 {
 		a.note("The room on %s is uncertain, since jobs have started or ended after the last word from there.", someOf(unsure))
 	}
 	if len(misleading) > 0 {
 		a.note("On %s, this release of Slurm may give --gres=gpu a GPU that has shares, and the job is then refused. --gpu-share=100%% is safe.", someOf(misleading))
+	}
+	if o.hidesReservations {
+		a.note("Reservations are hidden here. If one lies ahead, only a job whose --time ends before it will start.")
 	}
 	if !o.SeesAllJobs {
 		a.note("Other users' jobs are hidden here. Slurm may be keeping some of this room for one that waits.")
@@ -185,8 +205,12 @@ func (a Avail) Draw(s *text.Screen) {
 			rows = append(rows, append([]string{text.Clean(p.Name), text.Word(t.Type), fmt.Sprintf("%d of %d", t.FreeGPUs, t.GPUs),
 				text.Or(p.WaitingJobs, func(count int) string { return text.Number(float64(count)) })}, t.shareCells(s)...))
 			place := strings.TrimSpace(p.Name + " " + string(t.Type))
-			for _, larger := range t.Larger {
-				remarks = append(remarks, fmt.Sprintf("%s also has room for %s", place, larger.Describe()))
+			for i, larger := range t.Larger {
+				has := "also has room for"
+				if i == 0 && t.LargestShare == 0 {
+					has = "has room only if you add options, for"
+				}
+				remarks = append(remarks, fmt.Sprintf("%s %s %s", place, has, larger.Describe()))
 			}
 			if t.Guests != nil {
 				remarks = append(remarks, place+" "+t.Guests.describe())

@@ -42,16 +42,21 @@ type spot struct {
 
 // group is the GPUs of one type in one partition, as one asker may use them.
 type group struct {
-	partition slurm.Partition
-	gpuType   string
-	named     bool // The partition has other types, so a request must name this one.
-	spots     []spot
-	open      []spot // those on nodes that can be given the asker's jobs now
-	kinds     []shape
-	host      host
-	limits    quotas
-	maxShare  func(perGPU int, memory share.Memory) int
-	now       time.Time
+	partition    slurm.Partition
+	gpuType      string
+	named        bool // The partition has other types, so a request must name this one.
+	spots        []spot
+	open         []spot // those on nodes that can be given the asker's jobs now
+	closed       int    // how many are on nodes that are kept from the asker, and not just in use
+	kinds        []shape
+	host         host
+	limits       quotas
+	maxShare     func(perGPU int, memory share.Memory) int
+	now          time.Time
+	asker        Asker
+	timeLimit    time.Duration // that the job would have; 0 for none
+	mustNameTime bool          // It is shorter than the job has asked for.
+	billsLargest bool
 
 	takesGuests bool // by the site's policy for the asker
 }
@@ -59,18 +64,25 @@ type group struct {
 // groupsIn sorts a partition's GPUs by type. Only the nodes that allowed accepts are open.
 func (o *Overview) groupsIn(p slurm.Partition, nodes []*node, asker Asker, allowed func(*node) bool) (groups []*group) {
 	limits, terms := asker.quotasIn(p), o.Site.Policies.For(p.Name, asker.QOS, asker.Account)
+	isShut := asker.whyShut(p) != ""
 	for _, n := range nodes {
 		if !slices.Contains(n.Partitions, p.Name) {
 			continue
 		}
-		isOpen := p.IsUp && p.Admits(asker.Account, asker.QOS) && n.isOpenTo(asker.User) && allowed(n) && (!p.WholeNodes || n.FreeCPUs == n.CPUs)
+		isClosed := isShut || n.closure(asker.User) != ""
+		isOpen := !isClosed && allowed(n) && n.occupancy(p, asker.User) == ""
 		for i := range n.gpus {
 			s := spot{n, &n.gpus[i]}
 			at := slices.IndexFunc(groups, func(g *group) bool { return g.gpuType == s.gpu.Type })
 			if at < 0 {
-				at, groups = len(groups), append(groups, &group{partition: p, gpuType: s.gpu.Type, host: o.hostRules(p, limits), limits: limits, now: o.Now})
+				at, groups = len(groups), append(groups, &group{
+					partition: p, gpuType: s.gpu.Type, host: o.hostRules(p, limits), limits: limits, now: o.Now,
+					asker: asker, timeLimit: p.DefaultTime, billsLargest: o.setting("PriorityFlags", "max_tres"),
+				})
 			}
-			groups[at].add(s, isOpen)
+			if groups[at].add(s, isOpen); isClosed {
+				groups[at].closed++
+			}
 		}
 	}
 	for _, g := range groups {
@@ -96,7 +108,7 @@ func (g *group) freeGPUs() (free int) {
 	for _, s := range g.open {
 		var need needs
 		need.cpus, need.mib = g.host.forWholeGPU(shapeOf(s.node, s.gpu))
-		if s.gpu.isFree() && s.hasCPUs(need) && s.hasMemory(need) && s.isFreeFor(g.partition.DefaultTime, g.now) {
+		if s.gpu.isFree() && s.hasCPUs(need) && s.hasMemory(need) && s.isFreeFor(g.timeLimit, g.now) {
 			free++
 		}
 	}
@@ -126,7 +138,7 @@ func (g *group) largest(most float64, give concession) (best Choice, limit strin
 		usual.cpus, usual.mib = g.host.forShare(count, g.kinds)
 		for _, s := range g.open {
 			part := float64(count) / float64(max(s.gpu.shares(), 1))
-			if part <= best.Share || part > most || s.freeShares(s.gpu) < count || s.gpu.memoryFor(count) == 0 || !s.gpu.hasPlace(count) {
+			if part <= best.Share || part > most || !s.takesShares() || s.freeShares(s.gpu) < count || s.gpu.memoryFor(count) == 0 || !s.gpu.hasPlace(count) {
 				continue
 			}
 			need, fits := g.fit(s, usual, give)
@@ -149,16 +161,17 @@ func (g *group) largest(most float64, give concession) (best Choice, limit strin
 // fit tells whether a node has the cores, host memory and time for a share, and returns its needs there.
 func (g *group) fit(s spot, need needs, give concession) (needs, bool) {
 	need.gres, need.perGPU = s.gpu.gres(), s.gpu.shares()
+	freeCPUs := s.FreeCPUs - s.gpu.farCPUs
 	if give >= lessHost {
 		threads := max(s.Threads, 1)
-		need.cpus = max(min(need.cpus, min(s.FreeCPUs, g.limits.left("cpu"))/threads*threads), 1)
+		need.cpus = max(min(need.cpus, min(freeCPUs, g.limits.left("cpu"))/threads*threads), 1)
 		need.mib = min(need.mib, max(min(s.FreeMemoryMiB, g.limits.left("mem")), leastHostMiB))
 		if g.host.MostPerCPU > 0 { // or Slurm would add CPUs
 			need.mib = min(need.mib, g.host.MostPerCPU*need.cpus)
 		}
 	}
-	inTime := s.isFreeFor(g.partition.DefaultTime, g.now) || give == shorterTime && g.minutesOn(s) > 0
-	return need, inTime && s.hasCPUs(need) && s.hasMemory(need)
+	inTime := s.isFreeFor(g.timeLimit, g.now) || give == shorterTime && g.minutesOn(s) > 0
+	return need, inTime && s.inWholeCores(need.cpus) <= freeCPUs && s.hasMemory(need)
 }
 
 // minutesOn is the longest time limit for a node that others will need. It leaves a margin for typing, and for backfill's rounding.
@@ -167,11 +180,25 @@ func (g *group) minutesOn(s spot) int {
 	return int(s.keptFrom.Sub(g.now).Minutes()) - margin
 }
 
+// billed is the job with its cost in the partition.
+func (g *group) billed(need needs) needs {
+	need.bill = g.partition.Bill(need.total, g.billsLargest)
+	return need
+}
+
+// exceeded returns the first of the asker's limits that a job would pass, or nil.
+func (g *group) exceeded(need needs) *slurm.Quota {
+	if len(g.limits) == 0 {
+		return nil
+	}
+	return g.limits.exceeded(g.billed(need))
+}
+
 func (g *group) barred(s spot, need needs) string {
 	if g.maxShare != nil && need.count > g.maxShare(need.perGPU, s.gpu.Memory) {
 		return "the site's policy allows no larger share here"
 	}
-	if q := g.limits.exceeded(need); q != nil {
+	if q := g.exceeded(need); q != nil {
 		return describeQuota(*q)
 	}
 	return ""
@@ -183,7 +210,7 @@ func (g *group) choice(s spot, need needs, give concession) Choice {
 	alike := !slices.ContainsFunc(g.kinds, func(kind shape) bool { return kind.perGPU != need.perGPU })
 	if g.host.filtered && alike && !g.named && need.perGPU <= 1000 {
 		// The filter rounds a percentage up to whole shares.
-		options[0] = g.inPartition(fmt.Sprintf("--gpu-share=%g%%", math.Floor(1000*c.Share+1e-9)/10))
+		options[0] = g.placed(fmt.Sprintf("--gpu-share=%g%%", math.Floor(1000*c.Share+1e-9)/10))
 	}
 	if need.mib > 0 {
 		c.HostMemory = new(uint64(need.mib) * share.MiB)
@@ -193,8 +220,10 @@ func (g *group) choice(s spot, need needs, give concession) Choice {
 			options = append(options, fmt.Sprintf("--mem=%dM", need.mib))
 		}
 	}
-	if !s.isFreeFor(g.partition.DefaultTime, g.now) {
-		options = append(options, fmt.Sprintf("--time=%s", text.Clock(float64(60*g.minutesOn(s)))))
+	if !s.isFreeFor(g.timeLimit, g.now) {
+		options = append(options, fmt.Sprintf("--time=%s", text.Clock(float64(60*min(g.minutesOn(s), g.limits.most(slurm.Minutes))))))
+	} else if g.mustNameTime {
+		options = append(options, "--time="+text.Clock(g.timeLimit.Seconds()))
 	}
 	c.Option = fleet.Text(strings.Join(options, " "))
 	return c
@@ -204,14 +233,15 @@ func (g *group) option(gres string, count int) string {
 	if g.named {
 		gres += ":" + g.gpuType
 	}
-	return g.inPartition(fmt.Sprintf("--gres=%s:%d", gres, count))
+	return g.placed(fmt.Sprintf("--gres=%s:%d", gres, count))
 }
 
-func (g *group) inPartition(option string) string {
+// placed puts the account, QOS and partition before an option, where they are not the default.
+func (g *group) placed(option string) string {
 	if g.partition.IsDefault {
-		return option
+		return g.asker.options + option
 	}
-	return "--partition=" + g.partition.Name + " " + option
+	return g.asker.options + "--partition=" + g.partition.Name + " " + option
 }
 
 // largerThan lists the shares, each larger than the last, that would start by giving something up.

@@ -35,7 +35,7 @@ func (n *node) seatGuests() {
 // guestPlaces lists what each GPU has for a guest that could start on it now.
 func (g *group) guestPlaces() (places []share.GuestOffer) {
 	for _, s := range g.open {
-		if s.gpu.Guest == nil || s.gpu.Guest.Room == 0 || s.gpu.hasGuest {
+		if !s.takesShares() || s.gpu.Guest == nil || s.gpu.Guest.Room == 0 || s.gpu.hasGuest {
 			continue
 		}
 		need := needs{cpus: s.Offer.GuestRoom.Cores * max(s.Threads, 1)}
@@ -66,7 +66,7 @@ func (g *group) guestRoom() *GuestRoom {
 	for _, place := range g.guestPlaces() {
 		if room.Places++; room.Idle == nil || place.Idle > *room.Idle || place.Idle == *room.Idle && place.Room > *room.GPUMemory {
 			room.GPUMemory, room.Idle = &place.Room, &place.Idle
-			room.Option = fleet.Text(g.inPartition(fmt.Sprintf("--gpu-guest=%dG", place.Room/share.GiB)))
+			room.Option = fleet.Text(g.placed(fmt.Sprintf("--gpu-guest=%dG", place.Room/share.GiB)))
 		}
 	}
 	return &room
@@ -98,7 +98,7 @@ func whyGuestIsHeldBack(job *slurm.Listed, release string) (Cause, string) {
 
 // whyGuestWaits looks for a place among the GPUs of the job's own partitions.
 func (o *Overview) whyGuestWaits(job *slurm.Listed, asker Asker, allowed func(*node) bool) (Cause, string) {
-	if cause, reason := byLimit(job, needs{}, nil); cause != "" {
+	if cause, reason := byUnknownLimit(job); cause != "" {
 		return cause, reason
 	}
 	var places []share.GuestOffer

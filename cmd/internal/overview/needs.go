@@ -18,11 +18,15 @@ type needs struct {
 	cpus    int
 	mib     int // 0 where Slurm does not count host memory
 	nodes   int
+	minutes int // its time limit; 0 if Slurm chooses one
+	bill    int // in one partition
 }
 
-func (n *node) hasCPUs(need needs) bool {
+func (n *node) hasCPUs(need needs) bool { return n.inWholeCores(need.cpus) <= n.FreeCPUs }
+
+func (n *node) inWholeCores(cpus int) int {
 	threads := max(n.Threads, 1)
-	return (need.cpus+threads-1)/threads*threads <= n.FreeCPUs
+	return (cpus + threads - 1) / threads * threads
 }
 
 func (n *node) hasMemory(need needs) bool { return need.mib <= n.FreeMemoryMiB || need.mib == 0 }

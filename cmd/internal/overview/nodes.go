@@ -15,6 +15,7 @@ import (
 type node struct {
 	*slurm.Node
 	gpus []gpu
+	jobs []*slurm.Listed // those that the caller may see
 	// unsure says that some of its shares could not be traced to a GPU, so each GPU that might have them counts them.
 	unsure bool
 	// misleads says that Slurm has forgotten the shares on one of its GPUs, and may give that out whole.
@@ -28,6 +29,7 @@ type gpu struct {
 	share.GPUOffer
 	whole, hasGuest bool
 	taken           int
+	farCPUs         int // of the node's free ones, those that might draw a share onto a GPU that is held whole
 }
 
 func (g *gpu) gres() string {
@@ -84,14 +86,8 @@ func (n *node) freeShares(g *gpu) int {
 	return g.shares() - g.taken
 }
 
-// isOpenTo tells whether a user's job could be given the node now, if it has room. One that backfill has
-// planned for a job that the user cannot see is closed, since there is no telling for how long it is free.
-func (n *node) isOpenTo(user string) bool {
-	if !n.Usable || strings.Contains(n.State, "RESERVED") || strings.Contains(n.State, "POWER") || strings.Contains(n.State, "REBOOT") {
-		return false
-	}
-	return !n.SetAside || n.Owner == user && user != "" || strings.Contains(n.State, "PLANNED") && !n.keptFrom.IsZero()
-}
+// takesShares is false where the node would refuse a share that Slurm started there.
+func (n *node) takesShares() bool { return n.Offer != nil && !n.Offer.AgentDown }
 
 // isFreeFor tells whether a job with this time limit would be gone before others need the node. 0 is no limit.
 func (n *node) isFreeFor(limit time.Duration, now time.Time) bool {
@@ -100,7 +96,7 @@ func (n *node) isFreeFor(limit time.Duration, now time.Time) bool {
 
 // gpuNodes describes the nodes that have GPUs. The plans of the job with this id, if any, are left out.
 func (o *Overview) gpuNodes(except uint32) []*node {
-	visible, kept := map[string]int{}, map[string]time.Time{}
+	visible, kept, jobsOn := map[string]int{}, map[string]time.Time{}, map[string][]*slurm.Listed{}
 	keep := func(list string, from time.Time) {
 		for _, name := range hostsOf(list) {
 			if earlier, planned := kept[name]; !planned || from.Before(earlier) {
@@ -114,6 +110,7 @@ func (o *Overview) gpuNodes(except uint32) []*node {
 		case !job.Pending():
 			for _, name := range hostsOf(job.NodeList) {
 				visible[name] += job.Shards + job.MPS
+				jobsOn[name] = append(jobsOn[name], job)
 			}
 		case job.JobID == except:
 			ownPlan = hostsOf(job.PlannedNodes)
@@ -127,8 +124,9 @@ func (o *Overview) gpuNodes(except uint32) []*node {
 		}
 	}
 	var nodes []*node
+	doubleBooks := o.doubleBooks()
 	for _, facts := range o.Nodes {
-		n := &node{Node: &facts, keptFrom: kept[facts.Name]}
+		n := &node{Node: &facts, keptFrom: kept[facts.Name], jobs: jobsOn[facts.Name]}
 		if strings.Contains(n.State, "PLANNED") && n.keptFrom.IsZero() && slices.Contains(ownPlan, n.Name) {
 			n.SetAside = false
 		}
@@ -139,6 +137,9 @@ func (o *Overview) gpuNodes(except uint32) []*node {
 			n.readGPUs(new(visible[n.Name]))
 		default:
 			n.readGPUs(total)
+		}
+		if doubleBooks {
+			n.keepFromWholeGPUs()
 		}
 		if n.seatGuests(); len(n.gpus) > 0 {
 			nodes = append(nodes, n)

@@ -29,6 +29,8 @@ type Overview struct {
 	Reservations []slurm.Reservation
 	// SeesAllJobs is false where PrivateData may have left some out.
 	SeesAllJobs bool
+
+	hidesReservations bool
 }
 
 // Scope is how much Fetch reads.
@@ -62,6 +64,7 @@ func Fetch(ctx context.Context, site config.Config, scope Scope) (*Overview, err
 		return nil, fmt.Errorf("cannot ask Slurm: %w", err)
 	}
 	o.Now, o.SeesAllJobs = time.Now(), isRoot || !o.setting("PrivateData", "jobs")
+	o.hidesReservations = !isRoot && o.setting("PrivateData", "reservations")
 	return o, nil
 }
 

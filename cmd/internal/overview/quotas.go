@@ -59,25 +59,39 @@ func (all quotas) left(tres string) int {
 	return left
 }
 
-func (need needs) of(q slurm.Quota) (amount int) {
-	switch q.TRES {
-	case slurm.Jobs:
-		return 1
+// amount is what the job takes of a TRES on each node.
+func (need needs) amount(tres string) int {
+	switch tres {
 	case "node":
-		amount = 1
+		return 1
 	case "cpu":
-		amount = need.cpus
+		return need.cpus
 	case "mem":
-		amount = need.mib
+		return need.mib
 	case "gres/" + need.gres, "gres/" + need.gres + ":" + strings.ToLower(need.gpuType):
-		amount = need.count
+		return need.count
 	case slurm.MilliGPUTRES:
-		amount = 1000 * need.count / max(need.perGPU, 1)
+		return 1000 * need.count / max(need.perGPU, 1)
+	default:
+		return 0
 	}
-	if q.Scope == slurm.PerNode {
-		return amount
+}
+
+func (need needs) total(tres string) int { return need.amount(tres) * max(need.nodes, 1) }
+
+func (need needs) of(q slurm.Quota) int {
+	switch {
+	case q.TRES == slurm.Jobs || q.TRES == slurm.Submitted:
+		return 1
+	case q.TRES == slurm.Minutes:
+		return need.minutes
+	case q.TRES == slurm.Billing:
+		return need.bill
+	case q.Scope == slurm.PerNode:
+		return need.amount(q.TRES)
+	default:
+		return need.total(q.TRES)
 	}
-	return amount * max(need.nodes, 1)
 }
 
 // exceeded returns the first limit that a job would pass, or nil.
@@ -103,10 +117,14 @@ func amountOf(q slurm.Quota, count int) string {
 		return text.Size(float64(count)*(1<<20)) + " of host memory"
 	case slurm.MilliGPUTRES:
 		return text.GPUs(float64(count) / 1000)
+	case slurm.Billing:
+		return text.Count(count, "billing unit")
+	case slurm.Minutes:
+		return "a time limit of " + text.Span(float64(60*count))
 	case "mps":
 		return fmt.Sprint(count, " mps")
 	}
-	nouns := map[string]string{slurm.Jobs: "running job", "cpu": "CPU", "gpu": "whole GPU", "shard": "shard", "node": "node"}
+	nouns := map[string]string{slurm.Jobs: "running job", slurm.Submitted: "queued or running job", "cpu": "CPU", "gpu": "whole GPU", "shard": "shard", "node": "node"}
 	return text.Count(count, strings.TrimSpace(gpuType+" "+nouns[name]))
 }
 

@@ -1,6 +1,7 @@
 package overview
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -13,25 +14,38 @@ import (
 type survey struct {
 	largeEnough       int      // would take it if they were empty
 	room              []*node  // are open, and have its GPU or share free
-	ready, kept, away []string // have all that it needs; but others are to have them soon; but are closed
+	ready, kept, away []string // have all that it needs; but others are to have them soon; but are closed, and why
+	closed, occupied  []string // are large enough, but kept from the job; but have jobs that it may not join
 
 	freeShares, mostOnOne, partlyFree, freeGPUs int // over the open nodes
 }
 
 func (o *Overview) survey(job *slurm.Listed, need needs, groups []*group, allowed func(*node) bool) (s survey) {
+	isOpen := map[*node]bool{} // in any of the job's partitions
+	for _, g := range groups {
+		for _, spot := range g.spots {
+			isOpen[spot.node] = isOpen[spot.node] || spot.occupancy(g.partition, job.User) == ""
+		}
+	}
 	seen := map[*node]bool{}
 	for _, g := range groups {
 		for _, spot := range g.spots {
 			if n := spot.node; !seen[n] && allowed(n) {
 				seen[n] = true
-				s.add(n, need, n.isOpenTo(job.User), n.isFreeFor(job.Limit, o.Now))
+				occupancy := ""
+				if !isOpen[n] {
+					occupancy = n.occupancy(g.partition, job.User)
+				}
+				s.add(n, need, n.closure(job.User), occupancy, n.isFreeFor(job.Limit, o.Now))
 			}
 		}
 	}
 	return s
 }
 
-func (s *survey) add(n *node, need needs, isOpen, inTime bool) {
+func (s *survey) add(n *node, need needs, closure, occupancy string, inTime bool) {
+	obstacle := cmp.Or(closure, occupancy)
+	isOpen := obstacle == ""
 	var most, mostFree int // in the job's own unit: whole GPUs on the node, or shares of one
 	for i := range n.gpus {
 		g := &n.gpus[i]
@@ -52,7 +66,11 @@ func (s *survey) add(n *node, need needs, isOpen, inTime bool) {
 		}
 	}
 	if most >= need.count && need.cpus <= n.CPUs && need.mib <= n.MemoryMiB {
-		s.largeEnough++
+		if s.largeEnough++; closure != "" {
+			s.closed = append(s.closed, n.Name+" "+closure)
+		} else if occupancy != "" {
+			s.occupied = append(s.occupied, n.Name+" "+occupancy)
+		}
 	}
 	if mostFree < need.count {
 		return
@@ -63,7 +81,7 @@ func (s *survey) add(n *node, need needs, isOpen, inTime bool) {
 	switch {
 	case !n.hasCPUs(need) || !n.hasMemory(need):
 	case !isOpen:
-		s.away = append(s.away, n.Name)
+		s.away = append(s.away, n.Name+" "+obstacle)
 	case !inTime:
 		s.kept = append(s.kept, n.Name)
 	default:
@@ -85,6 +103,9 @@ func (need needs) describe() string {
 	return shares + " on one GPU"
 }
 
+// hasRoom tells whether nothing that can be seen from here keeps the job waiting.
+func (s survey) hasRoom(need needs) bool { return len(s.ready) >= need.nodes }
+
 func (s survey) verdict(job *slurm.Listed, need needs) (cause Cause, reason string) {
 	wants := "it needs " + need.describe()
 	if need.nodes > 1 {
@@ -93,17 +114,21 @@ func (s survey) verdict(job *slurm.Listed, need needs) (cause Cause, reason stri
 	switch {
 	case s.largeEnough < need.nodes:
 		return TooLarge, fmt.Sprintf("%s, with %s, and too few nodes that it may use have that even when empty. It will never start as it is", wants, need.describeHost())
-	case len(s.ready) >= need.nodes:
+	case s.hasRoom(need):
 		return s.despiteRoom(job)
 	case len(s.ready)+len(s.kept) >= need.nodes:
 		return Priority, fmt.Sprintf("there is room on %s, but a reservation or a job ahead of it will need that before its time limit would end", someOf(s.kept))
+	case s.largeEnough-len(s.closed) < need.nodes:
+		return SetAside, fmt.Sprintf("%s, and cannot do without a node that is closed to it: %s", wants, someOf(s.closed))
+	case s.largeEnough-len(s.closed)-len(s.occupied) < need.nodes:
+		return Full, fmt.Sprintf("%s, and cannot do without a node that is taken: %s", wants, someOf(s.occupied))
 	case len(s.room) >= need.nodes:
 		cause, reason = s.shortOfHost(need)
 	default:
 		cause, reason = s.shortOfGPUs(need, wants)
 	}
 	if len(s.ready)+len(s.kept)+len(s.away) >= need.nodes {
-		reason += fmt.Sprintf(". It would fit on %s, but Slurm has set that aside: reserved, planned for another job, or down", someOf(s.away))
+		reason += ". It would fit elsewhere, but " + someOf(s.away)
 		if strings.HasPrefix(job.Reason, "ReqNodeNotAvail") || strings.HasPrefix(job.Reason, "Nodes required") {
 			cause = SetAside
 		}
@@ -120,10 +145,12 @@ func (need needs) describeHost() string {
 
 func (s survey) despiteRoom(job *slurm.Listed) (Cause, string) {
 	room := "there is room for it on " + someOf(s.ready)
-	switch job.Reason {
-	case "None":
+	switch reason := job.Reason; {
+	case strings.Contains(reason, "eserved for"):
+		return SetAside, room + ", but Slurm keeps that for a reservation or another job, which lies ahead and which you may not see. With a shorter --time it may start sooner"
+	case reason == "None":
 		return Priority, room + ", and Slurm has not looked at it yet"
-	case "Priority":
+	case reason == "Priority":
 		return Priority, room + ", but jobs ahead of it go first. Slurm's backfill starts it sooner if it would not delay them, which a short --time helps"
 	default:
 		return Other, room + " by its GPUs, CPUs and memory. It is about to start, or needs something else: Slurm's reason is " + job.Reason
@@ -156,6 +183,8 @@ func (s survey) shortOfGPUs(need needs, wants string) (Cause, string) {
 		return Spread, fmt.Sprintf("%s. %d are free, but they are spread over %d GPUs, and the most on one is %d", wants, s.freeShares, s.partlyFree, s.mostOnOne)
 	case s.freeShares > 0:
 		return Full, fmt.Sprintf("%s, and the most that is free on one is %d", wants, s.mostOnOne)
+	case len(s.closed)+len(s.occupied) > 0:
+		return Full, wants + ", and every GPU on the nodes that are open to it is full"
 	default:
 		return Full, wants + ", and every GPU that it may use is full"
 	}

@@ -3,6 +3,7 @@ package overview
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -46,43 +47,115 @@ func WaitsForMIG(job *slurm.Listed) bool {
 	return strings.HasPrefix(job.OurRemark(), "waiting for room")
 }
 
+// unknownStart is how far off an estimate stands for none: Slurm takes a job with no time limit to run for a year.
+const unknownStart = 300 * 24 * time.Hour
+
 // Why explains a job that is pending, or that WaitsForMIG. excluded is its --exclude.
 func (o *Overview) Why(job *slurm.Listed, asker Asker, excluded string) Wait {
-	w := Wait{SlurmReason: job.Reason, WouldStart: []Choice{}}
-	if job.Pending() && job.Start.After(o.Now) {
+	// The job is in the queue already, and another in its place would add none.
+	asker.Quotas = slices.DeleteFunc(slices.Clone(asker.Quotas), func(q slurm.Quota) bool { return q.TRES == slurm.Submitted })
+	w, hasRoom := o.whyAlone(job, asker, excluded)
+	if job.Pending() && job.Start.After(o.Now) && job.Start.Sub(o.Now) < unknownStart || w.Cause == BeginTime && job.Start.After(o.Now) {
 		w.ExpectedStart = &job.Start
 	}
-	if w.Cause, w.Reason = o.byOwnTerms(job); w.Cause != "" {
+	leader, _, isPart := strings.Cut(job.DisplayID, "+")
+	if !isPart {
 		return w
+	}
+	w.WouldStart = []Choice{}
+	for i := 0; hasRoom && i < len(o.Jobs); i++ {
+		if part := &o.Jobs[i]; part.JobID != job.JobID && part.Pending() && strings.HasPrefix(part.DisplayID, leader+"+") {
+			if other, fits := o.whyAlone(part, asker, ""); !fits {
+				w.Cause, w.Reason = other.Cause, fmt.Sprintf("all its parts start together, and part %s waits: %s", part.DisplayID, other.Reason)
+				return w
+			}
+		}
+	}
+	if hasRoom {
+		w.Reason += ". It also needs room for its other parts, since all start together"
+	}
+	return w
+}
+
+// whyAlone takes no account of a job's other parts. It also tells whether nothing that can be seen is in the job's way.
+func (o *Overview) whyAlone(job *slurm.Listed, asker Asker, excluded string) (w Wait, hasRoom bool) {
+	w = Wait{SlurmReason: job.Reason, WouldStart: []Choice{}}
+	if w.Cause, w.Reason = o.byOwnTerms(job); w.Cause != "" {
+		return w, w.Cause == Other
 	}
 	if job.IsGuest() {
 		w.Cause, w.Reason = o.whyGuestWaits(job, asker, allowedFor(job, excluded))
-		return w
+		return w, false
 	}
-	need, nodes, allowed := o.needsOf(job), o.gpuNodes(job.JobID), allowedFor(job, excluded)
-	var own, others []*group
+	need, allowed := o.needsOf(job), allowedFor(job, excluded)
+	own, others := o.groupsFor(job, asker, allowed)
+	if len(own) > 0 && len(own[0].kinds) > 0 && need.gres != "gpu" {
+		need.perGPU = own[0].kinds[0].perGPU
+	}
+	if WaitsForMIG(job) {
+		w.Cause, w.Reason = NoMIGPlace, "it is "+job.OurRemark()+". Slurm found enough free shards, but on a GPU in MIG mode a share "+
+			"also needs a free place of its own size, and other jobs' instances are in the way"
+	} else if w.Cause, w.Reason = byKnownLimit(need, own); w.Cause == "" {
+		// Whatever holds a job back unseen would hold back another in its place, so none is offered.
+		if w.Cause, w.Reason = byUnknownLimit(job); w.Cause != "" {
+			return w, false
+		}
+		s := o.survey(job, need, own, allowed)
+		if w.Cause, w.Reason = s.verdict(job, need); s.hasRoom(need) {
+			return w, true
+		}
+		if terms := ownTerms(job, excluded); terms != "" {
+			w.Reason += ". It is kept to some nodes by its own " + terms
+			if unbound := o.survey(job, need, own, func(*node) bool { return true }); unbound.hasRoom(need) {
+				w.Reason += ", and without that there would be room on " + someOf(unbound.ready)
+			}
+		}
+	}
+	if need.nodes == 1 {
+		w.WouldStart = wouldStart(need, own, others)
+	}
+	return w, false
+}
+
+// groupsFor returns the GPUs that the job asks for, and the others that its owner could ask for.
+func (o *Overview) groupsFor(job *slurm.Listed, asker Asker, allowed func(*node) bool) (own, others []*group) {
+	nodes := o.gpuNodes(job.JobID)
 	for _, p := range o.Partitions {
+		isOwn := slices.Contains(strings.Split(job.Partitions, ","), p.Name)
+		if !isOwn && !asker.isShown(p) {
+			continue
+		}
 		for _, g := range o.groupsIn(p, nodes, asker, allowed) {
-			if slices.Contains(strings.Split(job.Partitions, ","), p.Name) && (need.gpuType == "" || strings.EqualFold(need.gpuType, g.gpuType)) {
+			g.limitTime(job.Limit)
+			if isOwn && (job.GPUType == "" || strings.EqualFold(job.GPUType, g.gpuType)) {
 				own = append(own, g)
 			} else {
 				others = append(others, g)
 			}
 		}
 	}
-	if len(own) > 0 && len(own[0].kinds) > 0 && need.gres != "gpu" {
-		need.perGPU = own[0].kinds[0].perGPU
+	return own, others
+}
+
+// limitTime makes the group's choices keep a job's time limit, or the longest that is allowed there.
+func (g *group) limitTime(asked time.Duration) {
+	if asked == 0 {
+		return
 	}
-	if w.Cause, w.Reason = byLimit(job, need, own); WaitsForMIG(job) {
-		w.Cause, w.Reason = NoMIGPlace, "it is "+job.OurRemark()+". Slurm found enough free shards, but on a GPU in MIG mode a share "+
-			"also needs a free place of its own size, and other jobs' instances are in the way"
-	} else if w.Cause == "" {
-		w.Cause, w.Reason = o.survey(job, need, own, allowed).verdict(job, need)
+	minutes := min(int(asked.Minutes()), g.limits.most(slurm.Minutes), cmp.Or(int(g.partition.MaxTime.Minutes()), math.MaxInt32))
+	g.timeLimit = time.Duration(minutes) * time.Minute
+	g.mustNameTime = minutes < int(asked.Minutes())
+}
+
+// ownTerms lists the options by which a job has chosen its nodes.
+func ownTerms(job *slurm.Listed, excluded string) string {
+	var terms []string
+	for _, term := range [][2]string{{"--nodelist=", job.Required}, {"--exclude=", excluded}, {"--constraint=", job.Features}} {
+		if term[1] != "" {
+			terms = append(terms, term[0]+text.Cut(term[1], 60))
+		}
 	}
-	if need.nodes == 1 && !strings.Contains(job.DisplayID, "+") {
-		w.WouldStart = wouldStart(need, own, others)
-	}
-	return w
+	return strings.Join(terms, " and ")
 }
 
 // byOwnTerms covers the jobs that wait for something other than room.
@@ -101,7 +174,7 @@ func (o *Overview) byOwnTerms(job *slurm.Listed) (Cause, string) {
 	case WaitsForMIG(job):
 		return "", ""
 	case reason == "Dependency":
-		return Dependency, "it depends on other jobs: " + job.Dependency
+		return Dependency, "it depends on other jobs, by --dependency=" + strings.ReplaceAll(job.Dependency, "(unfulfilled)", "")
 	case reason == "DependencyNeverSatisfied":
 		return Dependency, "it will never start, since a job that it depends on has ended in another way: " + job.Dependency
 	case reason == "BeginTime" && job.Marks.HeldUntil.After(o.Now):
@@ -125,6 +198,7 @@ func (o *Overview) byOwnTerms(job *slurm.Listed) (Cause, string) {
 
 func (o *Overview) needsOf(job *slurm.Listed) needs {
 	need := needs{gres: "gpu", gpuType: job.GPUType, count: job.GPUs, cpus: (job.CPUs + job.NodeCount - 1) / job.NodeCount, nodes: job.NodeCount}
+	need.minutes = int(job.Limit.Minutes())
 	if job.Shards > 0 {
 		need.gres, need.count = "shard", job.Shards
 	} else if job.MPS > 0 {
@@ -149,18 +223,22 @@ func allowedFor(job *slurm.Listed, excluded string) func(*node) bool {
 	}
 }
 
-func byLimit(job *slurm.Listed, need needs, own []*group) (Cause, string) {
-	if len(own) > 0 && !slices.ContainsFunc(own, func(g *group) bool { return g.limits.exceeded(need) == nil }) {
-		q := *own[0].limits.exceeded(need)
-		reason := describeQuota(q)
-		if q.TRES != slurm.Jobs {
-			reason += ", and this job asks for " + amountOf(q, need.of(q))
-		}
-		if need.of(q) > q.Most || q.Scope == slurm.AtLeast {
-			return Limit, reason + ". It will never start as it is"
-		}
-		return Limit, reason + ". It can start when enough of those jobs have ended"
+func byKnownLimit(need needs, own []*group) (Cause, string) {
+	if len(own) == 0 || slices.ContainsFunc(own, func(g *group) bool { return g.exceeded(need) == nil }) {
+		return "", ""
 	}
+	q := *own[0].exceeded(need)
+	reason, asked := describeQuota(q), own[0].billed(need).of(q)
+	if q.TRES != slurm.Jobs {
+		reason += ", and this job asks for " + amountOf(q, asked)
+	}
+	if asked > q.Most || q.Scope == slurm.AtLeast {
+		return Limit, reason + ". It will never start as it is"
+	}
+	return Limit, reason + ". It can start when enough of those jobs have ended"
+}
+
+func byUnknownLimit(job *slurm.Listed) (Cause, string) {
 	for prefix, owner := range map[string]string{"QOS": "QOS " + job.QOS, "Assoc": "account " + job.Account, "Max": "QOS " + job.QOS} {
 		if strings.HasPrefix(job.Reason, prefix) {
 			return Limit, fmt.Sprintf("a limit of %s holds it back, which Slurm calls %s", owner, job.Reason)
@@ -186,19 +264,28 @@ func wouldStart(need needs, own, others []*group) []Choice {
 		}
 		usual, _ := g.largest(most, give)
 		for _, c := range append([]Choice{usual}, g.largerThan(usual.Share, most)...) {
-			if c.Share > best {
+			if c.Share > best && !c.isAllOf(need) {
 				choices, best = append(choices, c), c.Share
 			}
 		}
 	}
 	const mostChoices = 4
+	largestFirst := func(a, b Choice) int { return cmp.Compare(b.Share, a.Share) }
+	slices.SortStableFunc(choices, largestFirst)
+	choices = choices[:min(len(choices), mostChoices-1)]
 	for _, g := range others {
 		elsewhere := *g
 		elsewhere.partition.IsDefault = false // The job's own script may name another.
-		if c, _ := elsewhere.largest(most, asItComes); c.Share == most && best < most {
+		if c, _ := elsewhere.largest(most, asItComes); c.Share == most && best < most && len(choices) < mostChoices {
 			choices = append(choices, c)
 		}
 	}
-	slices.SortStableFunc(choices, func(a, b Choice) int { return cmp.Compare(b.Share, a.Share) })
-	return choices[:min(len(choices), mostChoices)]
+	slices.SortStableFunc(choices, largestFirst)
+	return choices
+}
+
+// isAllOf tells whether the choice gives up nothing of a job's request for a share, and so would wait as the job does.
+func (c Choice) isAllOf(need needs) bool {
+	return need.gres != "gpu" && c.Share*float64(need.perGPU) > float64(need.count)-1e-9 && *c.CPUs >= need.cpus &&
+		(c.HostMemory == nil || *c.HostMemory >= uint64(need.mib)*share.MiB) && !strings.Contains(string(c.Option), "--time=")
 }
