@@ -118,6 +118,9 @@ func selection(query share.Query, visible Visibility) conditions {
 			` UNION ALL SELECT id FROM runs WHERE parent_id`+inList+
 			` UNION ALL SELECT id FROM runs WHERE parent_id`+inList+` AND display_id`+inList+`)`,
 			list(query.JobIDs), list(query.ParentIDs), list(parents), list(query.DisplayIDs))
+	case !query.Since.IsZero() && !query.EndedBefore.IsZero():
+		where.and(`id IN (SELECT id FROM runs INDEXED BY runs_by_end WHERE ended >= ? AND ended < ?
+			UNION ALL SELECT id FROM runs INDEXED BY runs_by_end WHERE ended IS NULL)`, query.Since.Unix(), query.EndedBefore.Unix())
 	case query.After == 0 && !query.Since.IsZero():
 		// Start at the first match instead of reading the years before it.
 		where = conditions{}
@@ -129,6 +132,9 @@ func selection(query share.Query, visible Visibility) conditions {
 	}
 	if !query.Until.IsZero() {
 		where.and(`started < ?`, float64(query.Until.UnixMilli())/1000)
+	}
+	if !query.EndedBefore.IsZero() {
+		where.and(`+ended IS NULL OR +ended < ?`, query.EndedBefore.Unix())
 	}
 	if len(query.Users) > 0 {
 		where.and(`user`+inList, list(query.Users))

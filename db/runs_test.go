@@ -145,6 +145,7 @@ func TestQueries(t *testing.T) {
 		"text stays text":    {share.Query{Accounts: []string{"' OR 1=1 --"}}, everyone, []uint32{5}},
 		"since":              {share.Query{Since: hour(5)}, everyone, []uint32{1, 3, 5}},
 		"window":             {share.Query{Since: hour(3), Until: hour(3)}, everyone, []uint32{1, 3}},
+		"ended in a window":  {share.Query{Since: hour(3), EndedBefore: hour(5)}, everyone, []uint32{1, 4}},
 		"own jobs":           {share.Query{}, Visibility{UID: 2}, []uint32{2, 3}},
 		"another's by id":    {share.Query{JobIDs: []uint32{1}}, Visibility{UID: 2}, nil},
 		"coordinator":        {share.Query{}, Visibility{UID: 1, Accounts: []string{"chem"}}, []uint32{1, 3, 4}},

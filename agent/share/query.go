@@ -11,6 +11,8 @@ type Query struct {
 	Accounts   []string  `json:"accounts,omitempty"`
 	Since      time.Time `json:"since,omitzero"` // still running at or after this
 	Until      time.Time `json:"until,omitzero"` // started before this
+	// EndedBefore leaves out the runs that ended later, but not those that go on. With Since, it spares reading the later years.
+	EndedBefore time.Time `json:"ended_before,omitzero"`
 
 	// Brief leaves out timelines, histograms, the text of notes, commands and reasons, for queries over many runs.
 	Brief bool `json:"brief,omitempty"`

@@ -63,6 +63,8 @@ type JobStatus struct {
 	Hosting *Hosting `json:"hosted_guests"`
 	// AgeSeconds is how old Now and IdleSeconds are. The reader works it out.
 	AgeSeconds *float64 `json:"age_seconds"`
+	// Paused is "suspended" or "waits for MIG" for a job that holds its share and cannot run. It comes from Slurm.
+	Paused string `json:"paused,omitempty"`
 }
 
 // MIGInstance is one GPU instance.

@@ -11,7 +11,10 @@ import (
 	"cotenant/agent/share"
 )
 
-const maxGPUsPerNode = 64
+const (
+	maxGPUsPerNode = 64
+	maxRefusal     = 400 // characters
+)
 
 // A richness is how much of a run its part holds. Jobs on many nodes get poorer parts, to fit the field.
 type richness int
@@ -25,8 +28,8 @@ const (
 // keys are those that each richness writes, beside the headline and the GPUs.
 var keys = [...][]string{
 	totalsOnly:     {"run", "use", "cpu", "short", "guest", "host", "notes", "nodes"},
-	withDevices:    {"run", "ask", "size", "use", "held", "cpu", "kern", "near", "short", "guest", "host", "notes", "nodes"},
-	withEverything: {"run", "ask", "size", "use", "held", "cpu", "kern", "line", "near", "short", "guest", "host", "notes", "nodes"},
+	withDevices:    {"run", "ask", "size", "use", "held", "cpu", "kern", "near", "short", "guest", "host", "notes", "why", "nodes"},
+	withEverything: {"run", "ask", "size", "use", "held", "cpu", "kern", "line", "near", "short", "guest", "host", "notes", "why", "nodes"},
 }
 
 // field reads or writes what one key holds. A reader ignores keys that it does not know.
@@ -86,10 +89,16 @@ func field(t *tuple, key string, run *share.Run) {
 		for i := range items(t, &run.Notes) {
 			word(t, &run.Notes[i].Kind)
 		}
+	case "why": // The text of a refusal is kept, since nothing else in the part would explain it.
+		if at := slices.IndexFunc(run.Notes, isRefusal); at >= 0 && !t.brief {
+			word(t, &run.Notes[at].Text)
+		}
 	case "nodes":
 		words(t, &run.Nodes)
 	}
 }
+
+func isRefusal(note share.Note) bool { return note.Kind == share.NoteRefused }
 
 func sizing(t *tuple, run *share.Run) {
 	s := &run.Sizing
@@ -283,7 +292,9 @@ func formatPart(run share.Run, rich richness) string {
 func formatBody(run share.Run, rich richness) string {
 	var kinds []share.Note
 	for _, note := range run.Notes {
-		note.Text = ""
+		if note.Text = fmt.Sprintf("%.*s", maxRefusal, note.Text); !isRefusal(note) {
+			note.Text = ""
+		}
 		if !slices.Contains(kinds, note) {
 			kinds = append(kinds, note)
 		}

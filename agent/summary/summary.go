@@ -81,7 +81,7 @@ func sameRun(a, b *share.Run) bool {
 // With an error come the parts that could be read.
 //
 // What sacct itself has (cluster, display id, user, account, partition, name and so on) is empty,
-// and notes have their kind only. Nodes lists every node that should report. Figures have three
+// and notes have their kind only, but for a refusal. Nodes lists every node that should report. Figures have three
 // digits or more, and sizes are good to a MiB.
 func Decode(comment string) ([]share.Run, error) { return decode(comment, false) }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -13,6 +14,7 @@ import (
 	"cotenant/agent/slurm"
 	"cotenant/cmd/fleet"
 	"cotenant/cmd/internal/overview"
+	"cotenant/cmd/report"
 	"cotenant/cmd/text"
 )
 
@@ -30,8 +32,10 @@ type explanation struct {
 	Bursty      *bool              `json:"expected_bursty"`
 	Allocations []share.Allocation `json:"allocations"`
 	Waiting     *overview.Wait     `json:"waiting"` // null for a job that has started
+	Refusal     fleet.Text         `json:"refusal"` // null unless its node did not let it start
 
 	marksKnown bool
+	required   string // its --nodelist, while slurmctld knows it
 }
 
 func explainCommand() *cobra.Command {
@@ -72,7 +76,7 @@ func explain(ctx context.Context, source *fleet.Source, id fleet.ID) (explanatio
 		return job.Is(id.JobRef) && (job.HoldsGPU() || job.IsGuest() || job.Pending())
 	}); at >= 0 {
 		job := queue[at]
-		e.JobID, e.State = &job.JobID, fleet.Text(job.State)
+		e.JobID, e.State, e.required = &job.JobID, fleet.Text(job.State), job.Required
 		e.add(job.Marks)
 		if job.Pending() || overview.WaitsForMIG(&job) {
 			return e, e.addWait(ctx, source, job)
@@ -89,7 +93,7 @@ func explain(ctx context.Context, source *fleet.Source, id fleet.ID) (explanatio
 	last := runs[len(runs)-1]
 	e.JobID, e.DisplayID = last.JobID, last.DisplayID
 	e.State = cmp.Or(e.State, last.State)
-	e.Allocations = last.Allocations()
+	e.Allocations, e.Refusal = last.Allocations(), fleet.Text(report.Refusal(last))
 	if !e.marksKnown {
 		if records, _ := client.Comments(ctx, slurm.CommentField{Name: "AdminComment"}, []string{last.DisplayID}); len(records) > 0 {
 			e.add(slurm.ParseMarks(records[len(records)-1].Comment))
@@ -141,8 +145,20 @@ func (e explanation) draw(screen *text.Screen) {
 	if e.GPUType != "" {
 		say("GPU", "one in MIG mode, since "+string(e.GPUType))
 	}
+	if e.Refusal != "" {
+		say("Refused", strings.TrimSuffix(string(e.Refusal), "."))
+		return
+	}
+	var modes []string
 	for _, held := range e.Allocations {
-		say("Mode", fmt.Sprintf("%s on %s, with %s: %s", held.Mode, held.Node, describeTerms(held), cmp.Or(held.Reason, "the reason was not kept")))
+		mode := fmt.Sprintf("%s on %s, with %s: %s", held.Mode, held.Node, describeTerms(held), cmp.Or(held.Reason, "the reason was not kept"))
+		if held.Mode == share.Whole && held.GRES == "gpu" {
+			mode = "whole on " + held.Node + ": it shares no GPU there, so nothing is limited"
+		}
+		modes = append(modes, mode)
+	}
+	for _, mode := range slices.Compact(modes) {
+		say("Mode", mode)
 	}
 }
 
@@ -194,6 +210,9 @@ func (e explanation) history() string {
 }
 
 func (e explanation) node() string {
+	if e.SteeredTo == "" && e.Steering == "" && e.required != "" {
+		return "as the job asked, with --nodelist=" + e.required
+	}
 	if e.SteeredTo == "" {
 		return cmp.Or(string(e.Steering), "left to Slurm")
 	}

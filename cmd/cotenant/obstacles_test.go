@@ -22,12 +22,7 @@ func checkAnswers(t *testing.T, answers map[string]answer) {
 	for name, a := range answers {
 		t.Run(name, func(t *testing.T) {
 			fleettest.NewHost(t).Slurm(a.cluster)
-			out := strings.Join(strings.Fields(printed(t, a.command, a.want...)), " ")
-			for _, unwanted := range a.unwanted {
-				if strings.Contains(out, unwanted) {
-					t.Errorf("%q in:\n%s", unwanted, out)
-				}
-			}
+			lacks(t, printed(t, a.command, a.want...), a.unwanted...)
 		})
 	}
 }

@@ -13,6 +13,7 @@ import (
 
 	"cotenant/agent/slurm"
 	"cotenant/cmd/fleet"
+	"cotenant/cmd/internal/overview"
 	"cotenant/cmd/report"
 )
 
@@ -53,6 +54,7 @@ With --array, or an id such as '41_*' or '41_[1-20]', it shows one report for al
 				return err
 			}
 			result := report.New(runs)
+			result.Waiting = waitForMIG(cmd.Context(), source, result.Job)
 			result.Relate(source.Related(cmd.Context(), result.Job), time.Now())
 			return show(cmd, result, result.Draw)
 		},
@@ -61,6 +63,22 @@ With --array, or an id such as '41_*' or '41_[1-20]', it shows one report for al
 	from.add(cmd)
 	addJSONFlag(cmd)
 	return cmd
+}
+
+// waitForMIG asks slurmctld only about a running job of which nothing has been measured.
+func waitForMIG(ctx context.Context, source *fleet.Source, job fleet.Job) fleet.Text {
+	if source.Dump != nil || job.State != fleet.Running || job.JobID == nil || job.Usage().GPUBusy != nil {
+		return ""
+	}
+	ctx, cancel := context.WithTimeout(ctx, queueTimeout)
+	defer cancel()
+	queue, _ := slurm.Client{BinDir: source.Site.SlurmBinDir}.List(ctx, fmt.Sprint(*job.JobID)) // The report can do without.
+	for i := range queue {
+		if queue[i].JobID == *job.JobID && overview.WaitsForMIG(&queue[i]) {
+			return fleet.Text(queue[i].OurRemark())
+		}
+	}
+	return ""
 }
 
 // namedJobs reads a command's argument: one job, or tasks of one array. With none, it is the job that the command runs in.
@@ -94,12 +112,13 @@ func reportArray(ctx context.Context, source *fleet.Source, ids []fleet.ID) (rep
 		return report.Array{}, err
 	}
 	array, pending := fmt.Sprint(ids[0].Number), 0
+	isPlain := slices.ContainsFunc(runs, func(job fleet.Job) bool { return job.DisplayID == array })
 	if source.Dump == nil {
 		ctx, cancel := context.WithTimeout(ctx, queueTimeout)
 		defer cancel()
 		queue, _ := slurm.Client{BinDir: source.Site.SlurmBinDir}.List(ctx, array) // Tasks that have run are reported without it.
 		for _, row := range queue {
-			if !row.Pending() {
+			if isPlain = isPlain || row.DisplayID == array; !row.Pending() {
 				continue
 			}
 			runs = slices.DeleteFunc(runs, func(job fleet.Job) bool { return job.DisplayID == row.DisplayID }) // It has been requeued.
@@ -111,6 +130,8 @@ func reportArray(ctx context.Context, source *fleet.Source, ids []fleet.ID) (rep
 		}
 	}
 	switch {
+	case isPlain:
+		return report.Array{}, fmt.Errorf("job %s is no array: use `cotenant report %[1]s`", array)
 	case len(runs) > 0:
 		return report.NewArray(array, runs, pending), nil
 	case pending > 0:

@@ -47,7 +47,10 @@ func (j Job) Figures() Figures {
 		if usage.GPUBusy.Peak > 0 || launched {
 			figures.Idle = new(false)
 		} else if j.Complete() && j.Elapsed != nil && advice.Covers(usage.GPUBusy, *j.MeasuredSeconds()) {
-			figures.Idle = new(true)
+			// The slack that Covers gives a short run may be most of it.
+			if *figures.Coverage >= 0.5 {
+				figures.Idle = new(true)
+			}
 		}
 	}
 	return figures

@@ -23,6 +23,8 @@ type Filter struct {
 	Name    string
 	// Nodes spares sacct work. Jobs of other nodes may still come.
 	Nodes []string
+	// EndedBefore spares an agent work. Jobs that ended later may still come.
+	EndedBefore time.Time
 }
 
 // ID selects one job, or with All every task of an array or part of a heterogeneous job.
@@ -60,7 +62,7 @@ func (f Filter) Matches(job Job) bool {
 }
 
 func (f Filter) agentQuery() share.Query {
-	query := share.Query{Users: f.Users, Accounts: f.Accounts, Since: f.Since, Until: f.Until, Brief: !f.Detail, Packed: true}
+	query := share.Query{Users: f.Users, Accounts: f.Accounts, Since: f.Since, Until: f.Until, EndedBefore: f.EndedBefore, Brief: !f.Detail, Packed: true}
 	for _, id := range f.IDs {
 		if id.Plain() {
 			query.JobIDs = append(query.JobIDs, id.Number)

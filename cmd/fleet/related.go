@@ -15,6 +15,8 @@ const (
 	relatedTimeout = 5 * time.Second
 	earlierDays    = 30
 	earlierRuns    = 10
+	// outlastDays is how long after a job an agent looks for its neighbours to end. sacct has no such bound.
+	outlastDays = 30
 )
 
 // Related are the jobs that explain one job's speed. A list is nil if it could not be had.
@@ -63,6 +65,7 @@ func (s *Source) neighboursOf(ctx context.Context, job Job) []Job {
 		return nil
 	}
 	filter := Filter{Since: *job.Start, Until: *cmp.Or(job.End, &s.Now), Running: true}
+	filter.EndedBefore = filter.Until.AddDate(0, 0, outlastDays)
 	for _, run := range job.Runs {
 		filter.Nodes = append(filter.Nodes, run.Node)
 	}
@@ -81,6 +84,7 @@ func (s *Source) earlierThan(ctx context.Context, job Job) []Job {
 		return nil
 	}
 	filter := Filter{Users: []string{string(job.User)}, Name: string(job.Name), Since: job.Start.AddDate(0, 0, -earlierDays), Until: job.Start.Add(time.Second)}
+	filter.EndedBefore = filter.Until
 	jobs := s.collect(ctx, filter, func(other Job) bool {
 		return other.DisplayID != job.DisplayID && (other.State == "COMPLETED" || other.State == Ended) &&
 			other.Start != nil && other.Elapsed != nil && other.End != nil && other.End.Before(filter.Until)

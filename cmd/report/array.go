@@ -43,6 +43,8 @@ type Distribution struct {
 	Median float64 `json:"median"`
 	High   float64 `json:"p75"`
 	Max    float64 `json:"max"`
+
+	secondLeast, secondMost float64
 }
 
 // Outlier is a task that stands apart.
@@ -69,18 +71,26 @@ func spreadOf(rows []Row, figure func(Row) *float64) *Distribution {
 		below := int(place)
 		return values[below] + (place-float64(below))*(values[min(below+1, len(values)-1)]-values[below])
 	}
-	return &Distribution{Tasks: len(values), Min: at(0), Low: at(0.25), Median: at(0.5), High: at(0.75), Max: at(1)}
+	return &Distribution{
+		Tasks: len(values), Min: at(0), Low: at(0.25), Median: at(0.5), High: at(0.75), Max: at(1),
+		secondLeast: values[min(1, len(values)-1)], secondMost: values[max(len(values)-2, 0)],
+	}
 }
 
 // setsApart tells whether a value is past Tukey's fences, half as large again or small again as the median, and
-// more than slack from it. Among three or four tasks one outlier would move the fences past itself, so they do not apply.
+// more than slack from it. Among three or four tasks one outlier would move the fences past itself,
+// so there it must be further from the next than the others are spread.
 func (d *Distribution) setsApart(value *float64, slack float64) bool {
 	if d == nil || value == nil || d.Tasks < 3 {
 		return false
 	}
 	reach := 1.5 * (d.High - d.Low)
-	high := *value > max(1.5*d.Median, d.Median+slack) && (d.Tasks < 5 || *value > d.High+reach)
-	low := *value < min(d.Median/1.5, d.Median-slack) && (d.Tasks < 5 || *value < d.Low-reach)
+	above, below := d.High+reach, d.Low-reach
+	if d.Tasks < 5 {
+		above, below = 2*d.secondMost-d.Min, 2*d.secondLeast-d.Max
+	}
+	high := *value > max(1.5*d.Median, d.Median+slack, above)
+	low := *value < min(d.Median/1.5, d.Median-slack, below)
 	return high || low
 }
 

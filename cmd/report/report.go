@@ -37,6 +37,8 @@ type Report struct {
 	AgeSeconds *float64       `json:"age_seconds"`
 	Neighbours *Neighbourhood `json:"neighbours"` // null for whole GPUs
 	Comparison *Comparison    `json:"earlier_jobs"`
+	// Waiting is what its node says of a job that Slurm calls running, and that has no MIG instance yet.
+	Waiting fleet.Text `json:"waiting"`
 }
 
 // NodeUsage is one node's part of a job's use.
@@ -71,7 +73,7 @@ var noteTexts = map[share.NoteKind]string{
 	share.NoteResized:        "Its share, which was chosen from its earlier runs, proved too small.",
 	share.NoteTimeLimit:      "It did not get back all the time that it lost to its share.",
 	share.NoteGuest:          "It was a guest, and was sent away.",
-	share.NoteRefused:        "It was not allowed to start.",
+	share.NoteRefused:        "It was not allowed to start. Its output says why.",
 	share.NoteShortfall:      "Its guarantee was not in force.",
 	share.NoteIdle:           "It was warned that it held a GPU and did not use it.",
 	share.NoteIdleCancel:     "The site's policy cancelled it, since it held a GPU and did not use it.",
@@ -82,6 +84,9 @@ var noteTexts = map[share.NoteKind]string{
 func New(runs []fleet.Job) Report {
 	job := runs[len(runs)-1]
 	next := adviceFor(job)
+	if len(job.Runs) == 0 && job.SacctBusy != nil {
+		next = adviceBySiteFigures(job)
+	}
 	report := Report{
 		Row: NewRow(job), Allocations: job.Allocations(), Usage: job.Usage(), Nodes: []NodeUsage{}, Notes: []Note{}, EarlierRuns: []Row{},
 		Advice: Advice{Line: fleet.Text(next.Line), Changed: next.Changed, Reasons: next.Reasons}, MeasuredAt: job.MeasuredAt(),
@@ -116,10 +121,45 @@ func adviceFor(job fleet.Job) advice.Advice {
 	return advice.Next(job.Runs...)
 }
 
+// adviceBySiteFigures is for a job that only Slurm or jobstats measured.
+func adviceBySiteFigures(job fleet.Job) advice.Advice {
+	switch run := job.StandIn(0); {
+	case run == nil:
+		return advice.Advice{Reasons: []string{"The site's own figures give advice only for a job with one whole GPU, whose peak of memory is among them."}}
+	case run.Allocations[0].GPUMemory == 0:
+		return advice.Advice{Reasons: []string{"The size of its GPU is unknown. `cotenant summary --gpu-memory` takes that, and sizes a share from these figures."}}
+	default:
+		job.Runs = []share.Run{*run}
+		next := adviceFor(job)
+		next.Reasons = append(next.Reasons, "This rests on the site's own figures, which are coarser than cotenant's.")
+		return next
+	}
+}
+
+// Refusal says why a job was not allowed to start. It is empty if any node let it.
+func Refusal(job fleet.Job) (reason string) {
+	for _, run := range job.Runs {
+		at := slices.IndexFunc(run.Notes, func(note share.Note) bool { return note.Kind == share.NoteRefused })
+		if at < 0 {
+			return ""
+		}
+		reason = cmp.Or(reason, "It was not allowed to start on "+run.Node+". "+capitalise(cmp.Or(run.Notes[at].Text, "Its output says why.")))
+	}
+	return reason
+}
+
 // Draw lays the report out in one screen.
 func (r Report) Draw(s *text.Screen) {
 	r.drawFacts(s)
+	if refusal := Refusal(r.Job); refusal != "" {
+		s.Paragraph(label(s, "Refused"), text.Clean(refusal))
+		return
+	}
 	r.drawHoldings(s)
+	if r.Waiting != "" {
+		s.Paragraph(label(s, "Waiting"), text.Clean(fmt.Sprintf("Slurm calls it running, but it is %s. `cotenant explain %s` says what would start now.", r.Waiting, r.DisplayID)))
+		return
+	}
 	s.Line("")
 	r.drawGauges(s)
 	r.drawCoverage(s)
@@ -184,28 +224,48 @@ func (r Report) drawFacts(s *text.Screen) {
 
 func (r Report) drawHoldings(s *text.Screen) {
 	if len(r.Allocations) == 0 {
-		s.Line("%s%s on %s", label(s, "Held"), text.Clean(strings.TrimSpace(holding(r.Job)+" "+string(r.GPUType))), text.Cut(text.Word(r.NodeList), 50))
+		s.Line("%s%s", label(s, "Held"), text.Clean(r.holdingBySlurm()))
 		return
 	}
 	name := "Held"
 	var modes []string
+	nodesIn := map[string][]string{}
 	for i, held := range r.Allocations {
 		if i < maxListed {
 			s.Line("%s%s  %s", label(s, name), text.Clean(describeHolding(held)), s.Paint(text.Dim, text.Clean(shortUUID(held.GPUUUID))))
 		}
 		name = ""
-		if mode := describeMode(held, r.Usage.Shortfall != nil); !slices.Contains(modes, mode) {
+		mode := describeMode(held, r.Usage.Shortfall != nil)
+		if nodesIn[mode] == nil {
 			modes = append(modes, mode)
 		}
+		nodesIn[mode] = append(nodesIn[mode], held.Node)
 	}
 	if more := len(r.Allocations) - maxListed; more > 0 {
 		s.Line("%sand %d more", label(s, ""), more)
 	}
 	name = "Mode"
 	for _, mode := range modes[:min(len(modes), maxListed)] {
+		if len(modes) > 1 && len(r.Runs) > 1 {
+			mode = "On " + text.Cut(strings.Join(slices.Compact(nodesIn[mode]), ", "), 40) + ", " + mode
+		}
 		s.Paragraph(label(s, name), text.Clean(mode))
 		name = ""
 	}
+}
+
+func (r Report) holdingBySlurm() string {
+	held := holding(r.Job)
+	if r.GRES == "gpu" && r.GPUs != nil {
+		held = text.Count(int(*r.GPUs), "whole GPU")
+	}
+	if r.GPUType != "" {
+		held += " of type " + string(r.GPUType)
+	}
+	if r.NodeList != "" {
+		held += " on " + text.Cut(string(r.NodeList), 50)
+	}
+	return held
 }
 
 func shortUUID(uuid string) string { return fmt.Sprintf("%.12s", uuid) }
@@ -270,9 +330,9 @@ func (r Report) drawNotes(s *text.Screen) {
 			text.Cut(strings.Join(r.MissingNodes, ", "), 200), len(r.Runs), len(r.Runs)+len(r.MissingNodes)))
 	}
 	if len(r.Runs) == 0 && r.End == nil && r.State == fleet.Running {
-		notes = append(notes, "Its node has sent no figures yet. The first usually come within a minute of its start. "+
+		notes = append(notes, "Its node has sent no figures yet. The first come within seconds of its start, or minutes where many jobs start together. "+
 			fmt.Sprintf("To ask the node itself: srun --jobid=%s --overlap cotenant report", text.Or(r.JobID, func(id uint32) string { return fmt.Sprint(id) })))
-	} else if len(r.Runs) == 0 {
+	} else if len(r.Runs) == 0 && r.SacctBusy == nil {
 		notes = append(notes, "Slurm's accounting has no summary of this job. If cotenant ran on its node, run this there.")
 	}
 	if r.Idle != nil && *r.Idle {

@@ -97,8 +97,10 @@ func (r Report) drawNeighbours(s *text.Screen) {
 	s.Paragraph(label(s, "Neighbours"), strings.TrimSpace(r.describeWhen()+" "+r.describeCost()))
 	longest := slices.SortedStableFunc(slices.Values(jobs), func(a, b Neighbour) int { return cmp.Compare(b.To.Sub(b.From), a.To.Sub(a.From)) })
 	for _, job := range longest[:min(len(longest), maxListed)] {
+		seconds := job.To.Sub(job.From).Seconds()
+		seconds = min(seconds, *cmp.Or(r.Elapsed, &seconds)) // Slurm and the nodes round a job's ends differently.
 		s.Line("%s- job %s of %s (%s): %s, busy %s, for %s", label(s, ""), text.Clean(job.DisplayID), text.Word(job.User), text.Cut(text.Word(job.Name), 20),
-			text.GPUs(job.Share), text.Or(job.Busy, text.Percent), text.Span(job.To.Sub(job.From).Seconds()))
+			text.GPUs(job.Share), text.Or(job.Busy, text.Percent), text.Span(seconds))
 	}
 	switch {
 	case len(jobs) > maxListed:
@@ -149,15 +151,15 @@ func (r Report) describeCost() string {
 		return fmt.Sprintf("Beside busy neighbours it ran at %s of its speed alone, and it lost %s, %s of the run (estimates).",
 			text.Percent(*speed), text.Span(*lost), text.Percent(min(*part, 1)))
 	case part != nil && *part < 0.005:
-		return "It lost next to no time to them (estimate)."
+		return "It lost next to no time to other jobs (estimate)."
 	case part != nil:
 		return fmt.Sprintf("It lost %s waiting for its turn, %s of the run (estimate).", text.Span(*lost), text.Percent(min(*part, 1)))
 	case r.Usage.Kernels == nil:
-		return "The time lost to them is unknown, since none of the job's kernels were observed."
+		return "The time lost to other jobs is unknown, since none of the job's kernels were observed."
 	case r.Usage.Kernels.WaitedSeconds != nil:
-		return "The time lost to them is unknown, since cotenant did not see all their work."
+		return "The time lost to other jobs is unknown, since cotenant did not see all their work."
 	default:
-		return "The time lost to them is unknown: in this mode, that takes some seconds of work both alone and beside them."
+		return "The time lost to other jobs is unknown: in this mode, that takes some seconds of work both alone and beside them."
 	}
 }
 

@@ -178,6 +178,9 @@ func (st Status) Draw(s *text.Screen) {
 		s.Table(append([]string{"GPU"}, jobHeadings...), jobs)
 	}
 	st.drawFootnote(s)
+	if slices.ContainsFunc(st.GPUs, func(gpu share.GPUStatus) bool { return strings.HasSuffix(countJobs(gpu), "+") }) {
+		s.Line("%s", s.Paint(text.Dim, "A + under Jobs stands for jobs without figures, or hidden from you. Where no job gives the mode, it is shown as shared."))
+	}
 }
 
 func (st Status) drawFootnote(s *text.Screen) {
@@ -192,7 +195,9 @@ var jobHeadings = []string{"JobID", "JobName", "User", ">Share", "Limit", ">Busy
 func (st Status) jobCells(s *text.Screen, job share.JobStatus, gauges bool) []string {
 	now := sample(job)
 	busy := text.Or(now.GPUBusy, text.Percent)
-	if gauges {
+	if job.Paused != "" {
+		busy = s.Paint(text.Yellow, text.Clean(job.Paused))
+	} else if gauges {
 		busy = fmt.Sprintf("%s %4s", s.Gauge(now.GPUBusy, 8, text.Green), busy)
 	}
 	held := text.Percent(job.Share)
@@ -287,12 +292,12 @@ func (st Status) DrawTop(s *text.Screen, history History) {
 	}
 	var rows [][]string
 	for _, job := range st.Unreported {
-		rows = append(rows, append([]string{text.Clean(job.Node)}, st.jobCells(s, job, false)[:4]...))
+		rows = append(rows, slices.Concat([]string{text.Clean(job.Node)}, st.jobCells(s, job, false)[:4], []string{text.Clean(job.Paused)}))
 	}
 	if len(rows) > 0 {
 		s.Line("")
 		s.Line("Jobs of which no figures have come yet")
-		s.Table(append([]string{"Node"}, jobHeadings[:4]...), rows)
+		s.Table(slices.Concat([]string{"Node"}, jobHeadings[:4], []string{""}), rows)
 	}
 	st.drawFootnote(s)
 }

@@ -18,7 +18,7 @@ const (
 
 // busySources name who measured a job, where that was not cotenant's own library inside it.
 var busySources = map[string]string{
-	"nvml": ", by the driver's samples", "gpm": ", by the driver's samples", "sacct": " at its busiest, by Slurm's accounting", "jobstats": ", by jobstats",
+	"nvml": ", by the driver's samples", "gpm": ", by the driver's samples", "sacct": ", at most: Slurm keeps only its busiest sample", "jobstats": ", by jobstats",
 }
 
 // useStyle draws the eye to what is held and not used.
@@ -63,7 +63,11 @@ func (r Report) drawGauges(s *text.Screen) {
 		s.Line("%speak %s", label(s, "GPU memory"), text.Size(*r.MemoryPeak))
 	} else {
 		gauge("GPU memory", ratio(r.MemoryPeak, r.MemoryLimit), func() string {
-			return fmt.Sprintf("peak %s of %s", text.Size(*r.MemoryPeak), text.Size(*r.MemoryLimit))
+			detail := fmt.Sprintf("peak %s of %s", text.Size(*r.MemoryPeak), text.Size(*r.MemoryLimit))
+			if len(r.Runs) > 1 {
+				detail += fmt.Sprintf(", summed over %d nodes", len(r.Runs))
+			}
+			return detail
 		})
 	}
 	var cpus float64
@@ -101,7 +105,10 @@ func (r Report) drawCoverage(s *text.Screen) {
 func (r Report) describeCompute() string {
 	used := r.Usage.GPUUsed.Mean
 	if r.GRES == "gpu" {
-		return "of its whole GPUs' time"
+		if r.BusyIsPeak {
+			return "of the GPU time that it held, at most"
+		}
+		return "of the GPU time that it held"
 	}
 	switch whole := text.Percent(used) + " of the whole GPU"; {
 	case r.Usage.GPUBusy != nil && used < r.Usage.GPUBusy.Mean:

@@ -36,7 +36,7 @@ func (o *Overview) Statuses() (statuses []share.Status, unreported []share.JobSt
 		for _, name := range hostsOf(job.NodeList) {
 			status := share.JobStatus{
 				JobID: job.JobID, DisplayID: job.DisplayID, UID: job.UID, User: job.User, Account: job.Account,
-				Partition: job.Partitions, Name: job.Name, Start: job.Start,
+				Partition: job.Partitions, Name: job.Name, Start: job.Start, Paused: whyPaused(job),
 			}
 			at := slices.IndexFunc(marks, func(m summary.Live) bool { return m.Run.Node == name && m.Run.Restart == job.Restart })
 			if at >= 0 && place(status, &marks[at], byGPU) {
@@ -53,6 +53,17 @@ func (o *Overview) Statuses() (statuses []share.Status, unreported []share.JobSt
 		}
 	}
 	return statuses, unreported
+}
+
+func whyPaused(job *slurm.Listed) string {
+	switch {
+	case job.State == "SUSPENDED" || job.State == "STOPPED":
+		return "suspended"
+	case WaitsForMIG(job):
+		return "waits for MIG"
+	default:
+		return ""
+	}
 }
 
 func (n *node) describe(g *gpu) share.GPUStatus {
@@ -79,6 +90,9 @@ func (n *node) describe(g *gpu) share.GPUStatus {
 // place puts a job on its GPUs, and tells whether it found them.
 func place(status share.JobStatus, mark *summary.Live, byGPU map[[2]string]*share.GPUStatus) (found bool) {
 	status.Now, status.IdleSeconds = &mark.Recent, mark.Run.Usage.IdleSeconds
+	if status.Paused != "" { // Its last figures may be from before.
+		status.Now.GPUBusy, status.Now.GPUUsed, status.Now.CPUCores = nil, nil, nil
+	}
 	status.Visit, status.Hosting = mark.Run.Usage.Visit, mark.Run.Usage.Hosting
 	for _, held := range mark.Run.Allocations {
 		gpu := byGPU[[2]string{held.Node, held.GPUUUID}]
