@@ -230,7 +230,7 @@ bool locked_out(void)
 
 EXPORT CUresult cuInit(unsigned flags)
 {
-	CUresult result = REAL(cuInit)(flags);
+	CUresult result = seat_init(REAL(cuInit), flags);
 	if (result == CUDA_SUCCESS && job_page())
 		mapped->attached = 1;
 	return result;

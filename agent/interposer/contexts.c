@@ -76,6 +76,8 @@ static CUresult after_creation(CUresult result, CUcontext *context, CUdevice pri
 #define CREATE(name, parameters, arguments)                                                                            \
 	EXPORT CUresult name parameters                                                                                \
 	{                                                                                                              \
+		if (!seat_allows(device))                                                                              \
+			return CUDA_ERROR_INVALID_DEVICE;                                                              \
 		if (!before_creation())                                                                                \
 			return CUDA_ERROR_OUT_OF_MEMORY;                                                               \
 		return after_creation(RECLAIMING(device, 0, REAL(name) arguments), context, NOT_PRIMARY);              \
@@ -90,6 +92,8 @@ CREATE(cuCtxCreate_v4, (CUcontext * context, void *options, unsigned flags, CUde
 // A device's primary context is charged once, however many threads retain it at the same time.
 EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
+	if (!seat_allows(device))
+		return CUDA_ERROR_INVALID_DEVICE;
 	if ((unsigned)device >= DEVICES)
 		return REAL(cuDevicePrimaryCtxRetain)(context, device);
 	CUresult result = CUDA_ERROR_OUT_OF_MEMORY;

@@ -77,19 +77,27 @@ static const char *library_to_place(char *const *environment)
 	return listed_elsewhere || access(library, R_OK) ? NULL : library;
 }
 
-// drops_interposer is true of the job's environment less our variables, and of what `env -i` leaves.
-// Libraries run helpers such as ldconfig in environments of their own, which need not cost a guest its place.
-static bool drops_interposer(char *const *environment)
+// Libraries run these in environments of their own. They use no GPU and start nothing, so they need not cost a guest its place.
+static bool is_harmless(const char *file)
 {
-	bool is_the_jobs = *value_of(environment, "SLURM_JOB_ID=") || *value_of(environment, "CUDA_VISIBLE_DEVICES=") ||
-			   !strcmp(program_invocation_short_name, "env");
-	return is_the_jobs && !(*value_of(environment, PRELOAD) && *value_of(environment, "COTENANT_METER="));
+	static const char *const helpers[] = {"ldconfig", "ldconfig.real", "uname", "lscpu", "getconf", "file", "objdump"};
+	for (size_t i = 0; file && i < sizeof helpers / sizeof *helpers; i++)
+		if (!strcmp(basename(file), helpers[i]))
+			return true;
+	return false;
+}
+
+// before_start has the guests go if a program would run without the interposer, and so could not wait for memory.
+static void before_start(const char *file, char *const *environment)
+{
+	bool keeps_interposer = *value_of(environment, PRELOAD) && *value_of(environment, "COTENANT_METER=");
+	if (*page_path() && !keeps_interposer && !is_harmless(file))
+		reclaim_all();
 }
 
 static int start_with_interposer(const struct program *program, char *const *environment)
 {
-	if (*page_path() && drops_interposer(environment))
-		reclaim_all();
+	before_start(program->file, environment);
 	const char *list = value_of(environment, PRELOAD), *library = library_to_place(environment);
 	size_t count = 0;
 	while (library && environment[count])
@@ -164,12 +172,14 @@ static void mend_own_environment(void)
 
 EXPORT int own_system(const char *command)
 {
+	before_start(NULL, environ);
 	mend_own_environment();
 	return ((__typeof__(&system))starter_for(BY_SHELL))(command);
 }
 
 EXPORT FILE *own_popen(const char *command, const char *mode)
 {
+	before_start(NULL, environ);
 	mend_own_environment();
 	return ((__typeof__(&popen))starter_for(BY_PIPE))(command, mode);
 }

@@ -239,6 +239,10 @@ static inline int card_count(const struct page *job) { return MIN(job->card_coun
 	for (__auto_type card = (job)->cards; card < (job)->cards + card_count(job); card++)                           \
 		if ((mask) >> (card - (job)->cards) & 1)
 
+// seat.c
+CUresult seat_init(CUresult (*init)(unsigned), unsigned flags);
+bool seat_allows(CUdevice device);
+
 // reclaim.c
 struct reclaim {
 	CUdevice device;

@@ -12,6 +12,7 @@
 #define RETRY_PERIOD (10 * MILLISECOND)
 #define LONGEST_WAIT (180 * SECOND) // for a guest that cannot be killed
 #define STALE_FIGURES (500 * MILLISECOND)
+#define FIGURES_PERIOD (MILLISECOND / 10)
 
 // A container may show the page and nothing else of the run directory.
 static bool guest_has_ended(const struct card *card)
@@ -132,11 +133,34 @@ void reclaim_await_figures(struct page *job)
 			;
 }
 
+// await_new_figures returns once the agent has counted the guest's memory afresh. Its first word may be of an earlier count.
+static void await_new_figures(const struct card *card)
+{
+	uint64_t deadline = clock_ns() + STALE_FIGURES;
+	for (int round = 0; round < 2; round++) {
+		uint64_t asked = clock_ns();
+		ring_agent();
+		for (uint64_t now = asked; card->guest_bytes && card->told_at <= asked; now = clock_ns()) {
+			if (now > deadline || figures_are_stale(card, now))
+				return;
+			sleep_ns(FIGURES_PERIOD);
+		}
+	}
+}
+
 // reclaimable is the memory that an owner sees as free although a guest holds it. It is 0 unless that is of one card.
+// It follows the driver's count, and what the guest had freed by then must not be counted twice.
 uint64_t reclaimable(const struct page *job, unsigned cards)
 {
 	cards &= (1 << card_count(job)) - 1;
-	return __builtin_popcount(cards) == 1 && shared_among(job, cards) ? job->cards[__builtin_ctz(cards)].guest_bytes : 0;
+	if (__builtin_popcount(cards) != 1 || !shared_among(job, cards))
+		return 0;
+	const struct card *card = &job->cards[__builtin_ctz(cards)];
+	uint64_t before = card->guest_bytes;
+	if (before)
+		await_new_figures(card);
+	uint64_t after = card->guest_bytes;
+	return MIN(before, after);
 }
 
 // Some calls take memory that only the driver can count. Their arguments are all integers or pointers.

@@ -229,7 +229,10 @@ func (r *Relay) step() (pause time.Duration) {
 func (r *Relay) meetOwners(v *visit) (moment guestrule.Moment, wanted time.Duration) {
 	company := meter.Company{}
 	if !v.gone && len(r.owners) > 0 {
-		bytes := max(int64(v.Page.Footprint())+v.extra, 0)
+		bytes := int64(v.Page.Footprint())
+		if bytes > 0 { // What the driver added has gone with its processes.
+			bytes = max(bytes+v.extra, 0)
+		}
 		company = meter.Company{Lasts: v.Lasts, GuestJob: v.JobID, GuestBytes: uint64(bytes), GuestRuns: v.invited}
 	}
 	for _, o := range r.owners {
