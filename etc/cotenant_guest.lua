@@ -17,6 +17,11 @@ local function slots_in(request, site)
 	return slots
 end
 
+-- Every form of --exclusive keeps some other jobs off the node. Only --oversubscribe, which is 1, does not.
+local function is_exclusive(job)
+	return (given(job.shared, slurm.NO_VAL16) or job.shared == 0) and job.shared ~= 1
+end
+
 local function check_form(request, site)
 	local job, options = request.job, request.options
 	for _, key in ipairs(FOR_SHARES) do
@@ -30,6 +35,8 @@ local function check_form(request, site)
 		refuse("a guest uses one GPU on one node, and cannot be part of a heterogeneous job. Use --nodes=1, or an array of guests.")
 	elseif job.requeue == 0 and not blank(job.script) then
 		refuse("a guest goes back to the queue when its GPU's owner needs the room, which --no-requeue forbids. Leave one of them out.")
+	elseif is_exclusive(job) then
+		refuse("a guest shares its node with the GPUs' owners, whom any form of --exclusive would keep out. Leave it out.")
 	elseif request:obstacle() then
 		refuse("this job cannot be a guest, since %s. %s", request:obstacle())
 	end
@@ -59,9 +66,10 @@ end
 
 -- A guest keeps to the cores and host memory that are set aside for it, so that it never keeps an owner in the queue.
 local function fit_host(request, kinds, room, site)
-	local job, threads = request.job, math.huge
+	local job, threads, most_threads = request.job, math.huge, 1
 	for _, kind in ipairs(kinds) do
-		threads = math.min(threads, kind.threads, given(job.threads_per_core, slurm.NO_VAL16) or threads)
+		local used = math.min(kind.threads, given(job.threads_per_core, slurm.NO_VAL16) or math.huge)
+		threads, most_threads = math.min(threads, used), math.max(most_threads, used)
 	end
 	local tasks = given(job.num_tasks, slurm.NO_VAL) or given(job.ntasks_per_node, slurm.NO_VAL16) or 1
 	local per_task, most = given(job.cpus_per_task, slurm.NO_VAL16), room.cores * threads
@@ -71,7 +79,8 @@ local function fit_host(request, kinds, room, site)
 	elseif not per_task and tasks == 1 and not job.min_mem_per_cpu then
 		job.cpus_per_task, job.pn_min_cpus, job.min_cpus = most, most, most
 	end
-	local mib = job.min_mem_per_cpu and job.min_mem_per_cpu * cpus or job.min_mem_per_node
+	local allocated = math.ceil(cpus / most_threads) * most_threads -- Slurm gives whole cores, and memory for each of their CPUs.
+	local mib = job.min_mem_per_cpu and job.min_mem_per_cpu * allocated or job.min_mem_per_node
 	if site.memory_is_consumable and mib and (mib == 0 or mib > room.mib) then
 		refuse("a guest may have %dM of host memory here. Ask for that or less with --mem, or use --gpu-share.", room.mib)
 	elseif site.memory_is_consumable and not mib then
@@ -119,7 +128,7 @@ end
 function guest.check_change(change, record, site)
 	local function is_guest(job) return job.tres_per_node and slots_in(Request.read({ tres_per_node = job.tres_per_node }), site)[1] end
 	local asks = slots_in(Request.read(change), site)[1]
-	local grows = change.tres_per_node or change.tres_per_job or change.tres_per_task or change.requeue == 0
+	local grows = change.tres_per_node or change.tres_per_job or change.tres_per_task or change.requeue == 0 or is_exclusive(change)
 		or given(change.min_cpus, slurm.NO_VAL) or given(change.cpus_per_task, slurm.NO_VAL16) or given(change.pn_min_cpus, slurm.NO_VAL16)
 		or given(change.num_tasks, slurm.NO_VAL) or given(change.min_nodes, slurm.NO_VAL) or change.min_mem_per_node or change.min_mem_per_cpu
 	if asks or grows and is_guest(record) then

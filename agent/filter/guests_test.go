@@ -46,6 +46,10 @@ func TestGuests(t *testing.T) {
 		guest + `min_nodes=2`:                  "refused | one node",
 		guest + `het_job_offset=1`:             "refused | heterogeneous",
 		guest + `requeue=0`:                    "refused | --no-requeue",
+		guest + `shared=2`:                     "refused | any form of --exclusive",
+		guest + `shared=3`:                     "refused | any form of --exclusive",
+		guest + `shared=1`:                     "gres/guest:1 4 8000 1 1" + mark,
+		guest + `min_mem_per_cpu=4001`:         "refused | 8000M of host memory",
 		guest + `shared=0`:                     "refused | --exclusive",
 		`env={guest="10G", share="25%"}`:       "refused | --gpu-share is not for a guest",
 		`env={guest="25%"}`:                    "refused | as in 10G",
@@ -57,6 +61,8 @@ func TestGuests(t *testing.T) {
 
 		`tres_per_node="gres/gpu:1", change={tres_per_node="gres/guest:1"}`: "refused | no other job can become one",
 		`tres_per_node="gres/guest:1", change={cpus_per_task=32}`:           "refused | cannot be changed",
+		`tres_per_node="gres/guest:1", change={shared=0}`:                   "refused | cannot be changed",
+		`tres_per_node="gres/guest:1", change={shared=2}`:                   "refused | cannot be changed",
 		`tres_per_node="gres/guest:1", change={requeue=0}`:                  "refused | cannot be changed",
 		`tres_per_node="gres/guest:1", change={comment="mine"}`:             "",
 
