@@ -82,22 +82,25 @@ func (p *planner) addGuestSettings() {
 		for _, key := range slices.Sorted(maps.Keys(defaults)) {
 			p.setInPartition(partition.Name, key, strconv.Itoa(defaults[key]), "A job with whole GPUs leaves cores and host memory for their guests.")
 		}
+		if mib := defaults["DefMemPerGPU"]; mib > 0 && mib < p.Guests.Room.MiB {
+			p.leave("In partition %s, a whole GPU would come with %d MiB of host memory, less than a guest's %d. "+
+				"If its jobs need more, lower guests.host_memory and run `cotenant init` again.", partition.Name, mib, p.Guests.Room.MiB)
+		}
 	}
 }
 
 // DefaultsForGuests gives the values that a partition needs, by key, so that jobs which hold all of a node's GPUs
 // and ask for no cores or memory leave its guests their room. It is empty if the partition does so already.
 func (s Site) DefaultsForGuests(partition slurm.ConfPartition, gresOf map[string][]slurm.GRESEntry) map[string]int {
+	inPartition := func(key string) string { return partition.Get(key) }
 	setting := func(key string) int {
 		value, _ := strconv.Atoi(cmp.Or(partition.Get(key), s.Conf.Get(key)))
 		return value
 	}
-	// With no default at all, a job gets all of its node's memory.
-	takesAllMemory := setting("DefMemPerGPU")+setting("DefMemPerCPU")+setting("DefMemPerNode") == 0
 	countsMemory := strings.Contains(strings.ToLower(cmp.Or(partition.Get("SelectTypeParameters"), s.Conf.Get("SelectTypeParameters"))), "memory")
 	needed := map[string]int{}
-	keepTo := func(key string, most int, unlimited bool) {
-		if most > 0 && (unlimited || setting(key) > most) {
+	keepTo := func(key string, now, most int) {
+		if most > 0 && now > most {
 			needed[key] = min(most, cmp.Or(needed[key], most))
 		}
 	}
@@ -109,13 +112,23 @@ func (s Site) DefaultsForGuests(partition slurm.ConfPartition, gresOf map[string
 				continue
 			}
 			cpus, threads, mib := hostOf(node)
-			keepTo("DefCpuPerGPU", (cpus-guests*s.Guests.Room.Cores*threads)/threads/gpus*threads, false)
+			keepTo("DefCpuPerGPU", setting("DefCpuPerGPU"), (cpus-guests*s.Guests.Room.Cores*threads)/threads/gpus*threads)
 			if countsMemory {
-				keepTo("DefMemPerGPU", (mib-guests*s.Guests.Room.MiB)/gpus, takesAllMemory)
+				cores := (max(cmp.Or(needed["DefCpuPerGPU"], setting("DefCpuPerGPU")), 1) + threads - 1) / threads
+				// With no default at all, a job gets all of its node's memory. DefMemPerGPU comes before the others.
+				now := cmp.Or(setting("DefMemPerGPU"), defaultMemory(inPartition, cores*threads), defaultMemory(s.Conf.Get, cores*threads), mib)
+				keepTo("DefMemPerGPU", now, (mib-guests*s.Guests.Room.MiB)/gpus)
 			}
 		}
 	}
 	return needed
+}
+
+// defaultMemory is the MiB that a job with these CPUs gets by a partition's or the cluster's settings, or 0 if they do not say.
+func defaultMemory(get func(string) string, cpus int) int {
+	perCPU, _ := strconv.Atoi(get("DefMemPerCPU"))
+	perNode, _ := strconv.Atoi(get("DefMemPerNode"))
+	return cmp.Or(perCPU*cpus, perNode)
 }
 
 // hostOf is what jobs can have of a node. Its CPUs and memory are 0 or less if slurm.conf does not say.

@@ -34,6 +34,18 @@ func TestGuestsGetSlotsRoomAndAPrice(t *testing.T) {
 			want:    []string{shared + ",nic:idle:2\n", "DefCpuPerGPU=8 TRESBillingWeights=GRES/gpu=8,GRES/nic=0,GRES/shard=1\n"},
 			wantNot: []string{"DefMemPerGPU"},
 		},
+		"a default for each node": {
+			policies: "{partition: gpu, guests: true}", gres: "guest",
+			conf: node + shared + "\nDefMemPerCPU=100\nPartitionName=gpu Nodes=g1 DefMemPerNode=262144\n", want: []string{"DefMemPerGPU=81920"},
+		},
+		"a default for each CPU": {
+			policies: "{partition: gpu, guests: true}", gres: "guest",
+			conf: node + shared + "\nDefMemPerCPU=4200\nPartitionName=gpu Nodes=g1 DefCpuPerGPU=21\n", want: []string{"DefMemPerGPU=81920"},
+		},
+		"little memory": {
+			policies: "{partition: gpu, guests: true}", gres: "guest", byHand: "lower guests.host_memory",
+			conf: "NodeName=g1 CPUs=8 RealMemory=24102 " + shared + "\nPartitionName=gpu Nodes=g1\n", want: []string{"DefMemPerGPU=2572"},
+		},
 		"a later policy takes them away": {
 			policies: "{qos: low, guests: true}, {partition: GPU, guests: false}", gres: "guest",
 			conf: node + shared + "\nPartitionName=gpu Nodes=g1\n", wantNot: []string{"guest", "DefMemPerGPU"},
