@@ -157,3 +157,5 @@ func (s *scriptedSlurm) CountGPUNodes(context.Context) (int, error) { return 1, 
 func (s *scriptedSlurm) EditAdminComment(context.Context, share.Job, func(string) string) error {
 	return s.call("EditAdminComment")
 }
+
+func (*scriptedSlurm) RoutedGuests(context.Context) ([]slurm.Queued, error) { return nil, nil }

@@ -112,6 +112,27 @@ func (r Route) Changes(job Job) []string {
 	return changes
 }
 
+// Unroute takes a pending guest off its route, and leaves no mark of it. It is empty if there is nothing to undo.
+func Unroute(job Job, gres string) []string {
+	changes := Route{GRES: gres, Slots: 1}.Changes(job)
+	if job.Marks.Steering != nil {
+		changes = append(changes, "AdminComment="+strings.TrimSpace(steerMark.ReplaceAllString(job.AdminComment, "")))
+	}
+	return changes
+}
+
+// RoutedGuests lists the pending guests that bear the mark of a route.
+func (c Client) RoutedGuests(ctx context.Context) (guests []Queued, err error) {
+	err = c.eachRow(ctx, queuedColumns, []string{"--states=PENDING"}, func(row fields) error {
+		queued, err := row.queued()
+		if job := (Listed{Queued: queued}); job.Marks.Steering != nil && job.IsGuest() {
+			guests = append(guests, queued)
+		}
+		return err
+	})
+	return guests, err
+}
+
 // Hold keeps a pending job from starting until its owner releases it.
 func (c Client) Hold(ctx context.Context, job Job) error {
 	_, err := c.run(ctx, "scontrol", "uhold", job.DisplayID)

@@ -59,6 +59,10 @@ func Delay(restarts int) time.Duration {
 	return min(first<<min(restarts, 10), longest)
 }
 
+// OverstayPause is the least that a guest stays in the queue after its kernels have kept owners waiting. It would
+// do the same to the next owner, for a second and its grace, so only a pause keeps their loss small.
+const OverstayPause = 5 * time.Minute
+
 // starvedBelow is the part of the time that a guest must be let run, to be worth its place.
 const starvedBelow = 0.05
 

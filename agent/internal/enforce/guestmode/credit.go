@@ -55,6 +55,7 @@ func (e *Enforcer) raiseLimit(ctx context.Context, v *visit, owed time.Duration)
 	case time.Until(job.Deadline) > creditWithin:
 		return 0, job.Deadline.Add(-creditWithin), false
 	}
+	v.askedLimit.CompareAndSwap(0, int64(job.Limit))
 	if err := e.slurm.ExtendTime(ctx, job, owed); err != nil {
 		j.Log.WithError(err).Warn("the guest's time limit was not raised")
 		j.Note(share.NoteTimeLimit, "the time for which the guest waited for its GPU counts against its time limit, which Slurm refused to raise.")

@@ -26,6 +26,7 @@ import (
 type Controller interface {
 	Job(ctx context.Context, id uint32, node string) (slurm.Job, error)
 	Nodes(ctx context.Context, names ...string) ([]slurm.Node, error)
+	RoutedGuests(ctx context.Context) ([]slurm.Queued, error)
 	Settings(ctx context.Context) (map[string]string, error)
 	Update(ctx context.Context, displayID string, changes ...string) error
 	ExtendTime(ctx context.Context, job slurm.Job, by time.Duration) error
@@ -71,6 +72,7 @@ func (e *Enforcer) Run(ctx context.Context) {
 		running.Go(func() { e.inspectLoop(ctx, h) })
 	}
 	running.Go(func() { e.returns.run(ctx) })
+	running.Go(func() { e.sweepLoop(ctx) })
 	e.offerLoop(ctx)
 	running.Wait()
 }
@@ -122,8 +124,12 @@ func (e *Enforcer) judgeArrival(ctx context.Context, h *host, j *roster.Job) sha
 	}
 }
 
-// Seat picks one of the cards whose slots Slurm has given to a guest.
+// Seat picks one of the cards whose slots Slurm has given to a guest. It holds the others only to reach the last.
 func (e *Enforcer) Seat(cards []*roster.Card, ask uint64) *roster.Card {
+	last := slices.MaxFunc(cards, func(a, b *roster.Card) int { return a.GRES.Guest.Index - b.GRES.Guest.Index })
+	if h := e.hosts[last]; h != nil && h.latestPlace().Room >= ask {
+		return last
+	}
 	places := make([]share.GuestOffer, len(cards))
 	for i, c := range cards {
 		if h := e.hosts[c]; h != nil {
@@ -135,18 +141,21 @@ func (e *Enforcer) Seat(cards []*roster.Card, ask uint64) *roster.Card {
 }
 
 // Release closes a guest's visit. If it was sent away, it is then steered on from the queue.
+// If it was not, somebody else may have requeued it, with the route or the longer time limit of this run.
 func (e *Enforcer) Release(_ context.Context, j *roster.Job) error {
 	h := e.hosts[j.Card()]
 	if h == nil {
 		return nil
 	}
-	h.dismiss(j)
+	askedLimit := h.dismiss(j)
 	if why := j.Dir.Departure(); why != "" {
 		recordDeparture(j, why)
 	}
 	if visit := j.Record().Usage.Visit; visit != nil && visit.SentAway != "" {
 		h.count(func(counts *share.GuestCounts) { counts.SentAway++ })
-		e.returns.add(j, visit.SentAway)
+		e.returns.add(j, visit.SentAway, askedLimit)
+	} else if j.Restart > 0 || askedLimit > 0 {
+		e.returns.add(j, "", askedLimit)
 	}
 	return nil
 }

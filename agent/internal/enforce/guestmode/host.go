@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"cotenant/agent/internal/guestrule"
@@ -54,6 +55,8 @@ type visit struct {
 	killAt   time.Time
 	revoked  bool
 	credit   credit
+
+	askedLimit atomic.Int64 // its time limit before the first credit, or 0
 }
 
 func newHost(node *roster.Roster, c *roster.Card) *host {
@@ -82,13 +85,15 @@ func (h *host) admit(j *roster.Job, page *meter.Page, leaving share.Departure) b
 	return true
 }
 
-func (h *host) dismiss(j *roster.Job) {
+// dismiss returns the guest's own time limit, if that has been raised.
+func (h *host) dismiss(j *roster.Job) (askedLimit time.Duration) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.visit != nil && h.visit.job == j {
 		h.book(h.relay.Dismiss())
-		h.visit = nil
+		askedLimit, h.visit = time.Duration(h.visit.askedLimit.Load()), nil
 	}
+	return askedLimit
 }
 
 func (h *host) addOwner(j *roster.Job, canHost bool) {

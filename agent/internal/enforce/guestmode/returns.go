@@ -21,6 +21,9 @@ const (
 	// patience is how long a guest may take to be back in the queue, and how long Slurm's errors are retried.
 	patience = 2 * time.Minute
 	retry    = 5 * time.Second
+
+	// Slurm holds a job that is requeued while it is suspended. That may be what the admin wants, so the hold stays.
+	heldRemark = "Slurm held it when it was sent away, as it does a suspended job; while it is held, it needs scontrol release "
 )
 
 // returned is a guest that was sent away, for as long as its way on may still change. It is kept in
@@ -30,9 +33,10 @@ type returned struct {
 	restart int
 	ask     uint64
 	gres    string
-	why     share.Departure
+	why     share.Departure // is empty if it was not sent away
 	from    *roster.Card
 	left    time.Time
+	limit   time.Duration // the time limit that it is to get back, or 0
 
 	due     time.Time
 	routed  bool
@@ -48,14 +52,14 @@ type returns struct {
 	claims  claims
 }
 
-func (r *returns) add(j *roster.Job, why share.Departure) {
+func (r *returns) add(j *roster.Job, why share.Departure, askedLimit time.Duration) {
 	if !j.Batch {
 		return
 	}
 	now := time.Now()
 	guest := &returned{
 		id: j.JobID, restart: j.Restart, ask: j.Request.Guest, gres: j.Card().GRES.Guest.GRES, why: why, from: j.Card(),
-		left: now, due: now.Add(slurm.RestartGap),
+		left: now, limit: askedLimit, due: now.Add(slurm.RestartGap),
 	}
 	select {
 	case r.arrived <- guest:
@@ -115,6 +119,15 @@ func (r *returns) follow(ctx context.Context, guest *returned) (done bool) {
 
 // route changes a pending guest only while its start time is Slurm's pause or our own, so it never undoes its owner's.
 func (r *returns) route(ctx context.Context, guest *returned, job slurm.Job) (done bool, err error) {
+	if guest.limit > 0 && job.Limit > guest.limit { // Its next run starts from the top, and has waited for nothing.
+		if err := r.slurm.ExtendTime(ctx, job, guest.limit-job.Limit); slurm.IsAway(err) {
+			return false, err
+		}
+	}
+	guest.limit = 0
+	if guest.why == "" {
+		return true, r.unroute(ctx, job, guest.gres)
+	}
 	if guest.steered { // It has not started where it was sent, so any node may take it.
 		if job.Marks.Steering == nil {
 			return true, nil
@@ -126,8 +139,11 @@ func (r *returns) route(ctx context.Context, guest *returned, job slurm.Job) (do
 		return false, err
 	}
 	ours := guest.routed && time.Now().Before(guest.startAt) && job.Eligible.Sub(guest.startAt).Abs() <= 2*time.Second
+	if job.Priority == 0 && !guest.routed {
+		return true, r.unroute(ctx, job, guest.gres, job.Remark(heldRemark+job.DisplayID))
+	}
 	if job.Priority == 0 || !ours && (guest.routed || !slurm.RequeueRulesOf(settings).IsPaused(job)) {
-		return true, nil
+		return true, r.unroute(ctx, job, guest.gres)
 	}
 	route, delay := slurm.Route{GRES: guest.gres, Slots: 1}, guestrule.Delay(job.Restart-1)
 	if guest.why == share.Escaped {
@@ -135,6 +151,9 @@ func (r *returns) route(ctx context.Context, guest *returned, job slurm.Job) (do
 			return false, err
 		}
 		return true, r.slurm.Update(ctx, job.DisplayID, append(route.Changes(job), slurm.StartIn(0))...)
+	}
+	if guest.why == share.Overstayed {
+		return true, r.slurm.Update(ctx, job.DisplayID, append(route.Changes(job), slurm.StartIn(max(delay, guestrule.OverstayPause)))...)
 	}
 	seat, found, err := r.findSeat(ctx, job, guest)
 	switch {

@@ -62,20 +62,21 @@ func (c *claims) has(node string, index int) bool {
 
 // suits tells whether a guest would get on there. One that was starved or moved is not sent to another busy GPU.
 func (guest *returned) suits(place share.GuestOffer) bool {
-	choosy := guest.why == share.Starved || guest.why == share.Overstayed || guest.why == share.BetterPlace
+	choosy := guest.why == share.Starved || guest.why == share.BetterPlace
 	return place.Room >= guest.ask && (!choosy || !guestrule.IsBusy(place))
 }
 
-// shuns keeps a guest from going straight back to a card that has just failed it in a way that no offer shows.
-func (guest *returned) shuns(c *roster.Card) bool {
-	return c == guest.from && time.Since(guest.left) < guestrule.Delay(guest.restart) && guest.why != share.NoRoom && guest.why != share.Unwelcome
+// shuns keeps a guest from going straight back to owners that have just sent it away, for a reason that no offer shows.
+func (r *returns) shuns(guest *returned, c *roster.Card) bool {
+	byOwners := guest.why == share.MemoryTaken || guest.why == share.Starved || guest.why == share.BetterPlace
+	return byOwners && c == guest.from && time.Since(guest.left) < guestrule.Delay(guest.restart) && len(r.node.JobsOn(c)) > 0
 }
 
 // hasRoomHere asks nothing of Slurm.
 func (r *returns) hasRoomHere(guest *returned) bool {
 	for c, h := range r.hosts {
 		free := len(r.node.GuestsOn(c)) == 0 && !r.claims.has(r.node.Name, c.GRES.Guest.Index)
-		if free && !guest.shuns(c) && guest.suits(h.latestPlace()) {
+		if free && !r.shuns(guest, c) && guest.suits(h.latestPlace()) {
 			return true
 		}
 	}
@@ -139,7 +140,7 @@ func (r *returns) placesOn(node slurm.Node, guest *returned) (places []share.Gue
 	if node.Name == r.node.Name {
 		places = make([]share.GuestOffer, len(r.hosts))
 		for c, h := range r.hosts {
-			if place := h.latestPlace(); c.GRES.Guest.Index < len(places) && !guest.shuns(c) {
+			if place := h.latestPlace(); c.GRES.Guest.Index < len(places) && !r.shuns(guest, c) {
 				places[c.GRES.Guest.Index] = share.GuestOffer{Room: place.Room, Idle: guestrule.Offer(0, place.Idle).Idle}
 			}
 		}
