@@ -91,12 +91,14 @@ func TestOwnersThatStartLaterComeBeforeAGuest(t *testing.T) {
 		options, script string
 		why             share.Departure
 	}{
-		"whole":          {"--gres=gpu:1", "gpuload alloc=78G", share.MemoryTaken},
-		"shares":         {"--gres=shard:8", "srun gpuload alloc=75G", share.MemoryTaken},
-		"MPS":            {"--gres=shard:8 --gpu-mode=mps", "gpuload alloc=75G", share.Unwelcome},
-		"opted out":      {"--gres=gpu:1 --gpu-alone", "gpuload alloc=78G", share.Unwelcome},
-		"unset":          {"--gres=gpu:1", "unset LD_PRELOAD; gpuload alloc=78G", share.Unwelcome},
-		"env -i":         {"--gres=gpu:1", "env -i LD_LIBRARY_PATH=$LD_LIBRARY_PATH $(which gpuload) alloc=78G", share.Unwelcome},
+		"whole":     {"--gres=gpu:1", "gpuload alloc=78G", share.MemoryTaken},
+		"shares":    {"--gres=shard:8", "srun gpuload alloc=75G", share.MemoryTaken},
+		"MPS":       {"--gres=shard:8 --gpu-mode=mps", "gpuload alloc=75G", share.Unwelcome},
+		"opted out": {"--gres=gpu:1 --gpu-alone", "gpuload alloc=78G", share.Unwelcome},
+		"unset":     {"--gres=gpu:1", "unset LD_PRELOAD; gpuload alloc=78G", share.Unwelcome},
+		"env -i":    {"--gres=gpu:1", "env -i LD_LIBRARY_PATH=$LD_LIBRARY_PATH $(which gpuload) alloc=78G", share.Unwelcome},
+		"own environment": {"--gres=gpu:1", `python3 -c 'import os, subprocess
+subprocess.run(["gpuload", "alloc=78G"], check=True, env={k: os.environ[k] for k in ("PATH", "LD_LIBRARY_PATH")})'`, share.Unwelcome},
 		"as a container": {"--gres=gpu:1", unseenByInterposer + " idle=3s alloc=78G", share.Unwelcome},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -185,6 +187,35 @@ CUDA_VISIBLE_DEVICES=%s gpuload wait=work busy-until=done; wait`, gpus[1].UUID, 
 	r.wantNothingLeft()
 }
 
+func TestASteeredGuestKeepsToItsGPUAndLosesItsRoute(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, withGuests)
+	owner := r.submit("--gres=gpu:1", "gpuload alloc=55G touch=up wait=take alloc=20G")
+	r.awaitFiles("up")
+	guest := r.submit("--gpu-guest=31G", `for d in 0 1; do CUDA_VISIBLE_DEVICES=$d gpuload alloc=14G touch=on$d wait=done & done; wait`)
+	r.awaitFiles("on0", "on1")
+	r.want(r.sh("squeue -hj %s -o %%b", guest), ":2")
+	r.touch("take")
+	r.finish(owner, "COMPLETED")
+
+	r.sh("scontrol requeuehold %s", guest)
+	r.await("the end of its route", func() bool { return strings.HasSuffix(strings.TrimSpace(r.sh("squeue -hj %s -o %%b", guest)), ":1") })
+	r.touch("done")
+	r.sh("scontrol release %[1]s; scontrol update JobId=%[1]s StartTime=now", guest)
+	r.finish(guest, "COMPLETED")
+}
+
+func TestASuspendedGuestThatIsSentAwaySaysThatItIsHeld(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, oneGPU, withGuests)
+	guest := r.guest()
+	r.sh("scontrol suspend %s", guest)
+	r.finish(r.submit("--gres=gpu:1", "gpuload alloc=78G"), "COMPLETED")
+	r.await("its comment", func() bool { return strings.Contains(r.sh("squeue -hj %s -o %%k", guest), "scontrol release "+guest) })
+	r.sh("scontrol release %[1]s; scontrol update JobId=%[1]s StartTime=now", guest)
+	r.finishGuest(guest)
+}
+
 func TestAGuestFindsTheOneGPUWithRoom(t *testing.T) {
 	onlyIfThorough(t)
 	r := start(t, withGuests, func(o *cluster.Options) { o.Nodes, o.Accounting = 2, true })
@@ -211,8 +242,8 @@ func TestAGuestGetsBackTheTimeThatItWaited(t *testing.T) {
 	r.awaitFiles("up")
 	guest := r.submit("--gpu-guest=1G --time=1", "gpuload busy-until=done")
 	r.await("a longer time limit", func() bool { return r.field(guest, "TimeLimit") == "2:00" })
-	r.touch("done")
-	r.finish(guest, "COMPLETED")
+	r.sh("scontrol requeue %s", guest)
+	r.await("its own time limit", func() bool { return r.field(guest, "TimeLimit") == "1:00" })
 }
 
 func TestGuestsInEveryFormOfJob(t *testing.T) {
