@@ -11,21 +11,16 @@ import (
 
 	"cotenant/agent/pack/replay"
 	"cotenant/agent/share"
-	"cotenant/cmd/fleet"
 	"cotenant/cmd/text"
 )
 
-// sitePool gathers the jobs of one partition and type of GPU.
+// sitePool gathers the jobs that ran on the same GPUs.
 type sitePool struct {
 	jobs          []replay.Job
 	held          map[int64]float64 // the change in GPUs held at each second
 	waited, waits float64           // the sum and the number of the waits that are known
 	gpus          int               // 0 until it is sized
 	memory        uint64            // of one GPU; 0 if unknown
-}
-
-func poolName(record fleet.Job) string {
-	return cmp.Or(strings.Trim(string(record.Partition)+"/"+string(record.GPUType), "/"), "all")
 }
 
 // peak is the most GPUs that the pool's jobs held at once.

@@ -26,7 +26,8 @@ type siteTrace struct {
 	busy   *speed.Use // assumed where there is no record; nil for none
 	memory uint64     // likewise
 
-	pools                  map[string]*sitePool
+	placed                 []placedJob
+	places                 map[place]place // one copy of each, which keeps no row alive
 	users                  userNumbers
 	jobs, skipped, assumed int
 	overstated             int // jobs whose busy share is only known at its highest
@@ -43,7 +44,7 @@ func (u userNumbers) of(user fleet.Text) int {
 }
 
 func (f *replayFlags) newSiteTrace() (*siteTrace, error) {
-	trace := &siteTrace{users: userNumbers{}, pools: map[string]*sitePool{}}
+	trace := &siteTrace{users: userNumbers{}, places: map[place]place{}}
 	if f.busy != "" {
 		busy, err := share.ParsePercent(f.busy)
 		if err != nil {
@@ -80,7 +81,8 @@ func (f *replayFlags) replaySite(cmd *cobra.Command) (replay.Report, error) {
 	if trace.jobs > replay.MaxJobs {
 		return replay.Report{}, fmt.Errorf("%s has more than %d jobs: dump a shorter time or one partition", source.DumpName, replay.MaxJobs)
 	}
-	pools, err := f.sizePools(trace.pools, replay.Site{GPUsPerNode: f.perNode, Shards: cmp.Or(source.ShardsPerGPU, 8), Memory: gpuMemory})
+	shards := cmp.Or(source.ShardsPerGPU, 8)
+	pools, err := f.sizePools(groupIntoPools(trace.placed, shards), replay.Site{GPUsPerNode: f.perNode, Shards: shards, Memory: gpuMemory})
 	if err != nil {
 		return replay.Report{}, err
 	}
@@ -89,7 +91,7 @@ func (f *replayFlags) replaySite(cmd *cobra.Command) (replay.Report, error) {
 	}
 	report, err := replay.WhatIfPools(pools...)
 	report.Assumptions = append(report.Assumptions,
-		"Where the simulated wait is far from the real one, compare the rows only with each other. Real waits include limits, holds and dependencies, and partitions may have nodes in common; the replay has neither.",
+		"Where the simulated wait is far from the real one, compare the rows only with each other. Real waits include limits, holds and dependencies, which the replay lacks, and it lets partitions with a node in common use all of each other's.",
 		"One user's jobs of the same name are taken to be the same job, unless cotenant recorded what they ran. Every job may be requeued.",
 		fmt.Sprintf("Nodes have %s. A GPU whose size was not recorded or given has %s.", text.Count(f.perNode, "GPU"), share.FormatSize(gpuMemory)))
 	if trace.assumed > 0 {
@@ -117,33 +119,35 @@ func (t *siteTrace) add(record fleet.Job) {
 	if t.jobs++; t.jobs > replay.MaxJobs {
 		return
 	}
-	name := poolName(record)
-	pool := t.pools[name]
-	if pool == nil {
-		pool = &sitePool{held: map[int64]float64{}}
-		t.pools[strings.Clone(name)] = pool
+	at, start := placeOf(record), record.Start.Unix()
+	if _, seen := t.places[at]; !seen {
+		kept := at.clone()
+		t.places[kept] = kept
 	}
-	start, gpus := record.Start.Unix(), *cmp.Or(record.GPUs, new(1.0))
-	pool.held[start] += gpus
-	pool.held[start+int64(math.Ceil(*record.Elapsed))] -= gpus
-	job := replay.Job{Identity: t.identity(record), Submit: float64(start), Seconds: *record.Elapsed, GPUs: max(int(math.Ceil(gpus)), 1)}
-	if waited := record.Waited(); waited != nil {
-		job.Submit, pool.waited, pool.waits = job.Submit-*waited, pool.waited+*waited, pool.waits+1
+	job := placedJob{place: t.places[at], start: start, end: start + int64(math.Ceil(*record.Elapsed)), waited: record.Waited()}
+	switch {
+	case record.GPUs != nil:
+		job.gpus = *record.GPUs
+	case record.Shards != nil && record.GRES == "shard":
+		job.shards = *record.Shards
 	}
-	if gpus < 1 {
-		job.Share = gpus
+	job.Job = replay.Job{Identity: t.identity(record), Submit: float64(start), Seconds: *record.Elapsed, GPUs: max(int(math.Ceil(job.gpus)), 1)}
+	if job.waited != nil {
+		job.Submit -= *job.waited
 	}
 	allocations, usage := record.Allocations(), record.Usage()
 	if run := record.StandIn(0); run != nil && len(record.Runs) == 0 {
 		allocations, usage = run.Allocations, run.Usage
 	}
 	for _, held := range allocations {
-		pool.memory = cmp.Or(pool.memory, held.GPUMemory)
+		if job.memory = cmp.Or(job.memory, held.GPUMemory); held.GRES == "shard" {
+			job.recordedPerGPU = held.CountPerGPU
+		}
 	}
-	if t.addUse(&job, usage); job.CanShare() && usage.BusySource == "sacct" {
+	if t.addUse(&job.Job, usage); job.CanShare() && usage.BusySource == "sacct" {
 		t.overstated++
 	}
-	pool.jobs = append(pool.jobs, job)
+	t.placed = append(t.placed, job)
 }
 
 // identity lets a name stand for what the job runs, unless it is one that unrelated jobs have.

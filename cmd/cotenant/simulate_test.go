@@ -6,9 +6,11 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"cotenant/agent/pack/fill"
 	"cotenant/agent/pack/replay"
+	"cotenant/cmd/fleet/fleettest"
 )
 
 const (
@@ -89,6 +91,29 @@ func TestSimulateKeepsPoolsApart(t *testing.T) {
 		if err != nil || !strings.Contains(strings.Join(strings.Fields(out), " "), want) {
 			t.Errorf("%v; no %q in\n%s", err, want, out)
 		}
+	}
+}
+
+func TestSimulateCountsEachGPUOnce(t *testing.T) {
+	recorded := fleettest.Run(fleettest.Spec{ID: 1, Shards: 2, Length: time.Hour})
+	dump := fleettest.Header + "\n" + fleettest.Row(recorded) + "\n"
+	for i, job := range []struct {
+		partition, node, tres string
+		hour                  int64
+	}{
+		{"gpu", "n1", "shard=2", 0}, {"gpu", "n1", "shard=2", 0}, {"short", "n1", "shard=2", 0}, // with no summary
+		{"gpu", "n1", "gpu=1", 1}, {"gpu", "n2", "gpu=1", 2}, {"short", "n1", "gpu:A100=1", 3}, {"gpu", "n3", "gpu:v100=1", 0}, {"gpu", "n3", "gpu=1", 1},
+	} {
+		start := fleettest.Epoch.Unix() + 3600*job.hour
+		dump += fmt.Sprintf("%d|%[1]d|x|example|ada|physics|%s|COMPLETED|%d|%[3]d|%d|3600|%s|gres/%s|\n", i+2, job.partition, start, start+3600, job.node, job.tres)
+	}
+	report := decodeOutput[replay.Report](t, "simulate", "replay", "--from", savedAs(t, "jobs.txt", dump), "--gpus-per-node", "1")
+	var got []string
+	for _, pool := range report.Pools {
+		got = append(got, fmt.Sprint(pool.Name, " ", pool.GPUs, pool.Jobs))
+	}
+	if fmt.Sprint(got) != "[gpu+short/a100 1 7 gpu/v100 1 2]" {
+		t.Errorf("the pools, with their GPUs and jobs, are %q", got)
 	}
 }
 
