@@ -149,7 +149,9 @@ func (j *jsonJob) record(commentField string) (Record, error) {
 	if len(j.State.Current) > 0 {
 		r.State, stateErr = parseState(j.State.Current[0])
 	}
-	r.Alloc, tresErr = ParseTRES(j.TRES.Allocated.String())
+	allocated := j.TRES.Allocated.String()
+	r.Alloc, tresErr = ParseTRES(allocated)
+	r.keepIfMixed(allocated)
 	for _, step := range j.Steps {
 		use := step.TRES.Requested
 		r.addUsage(&row{Record: Record{ElapsedSeconds: step.Time.elapsed()}, tasks: step.Tasks.Count,

@@ -5,6 +5,15 @@ import (
 	"strings"
 )
 
+// RunningOf is List for the jobs that these users, or all, have running or suspended.
+func (c Client) RunningOf(ctx context.Context, users []string) ([]Listed, error) {
+	args := []string{"--states=RUNNING,SUSPENDED"}
+	if len(users) > 0 {
+		args = append(args, "--user="+strings.Join(users, ","))
+	}
+	return c.list(ctx, args...)
+}
+
 // QueueState is a job's state according to slurmctld, which knows of a change before accounting
 // does and forgets a job some minutes after its end. It is "" if slurmctld does not say.
 func (c Client) QueueState(ctx context.Context, job JobRef) string {

@@ -25,6 +25,7 @@ type Record struct {
 	Submit, Start, End time.Time
 	ElapsedSeconds     *float64
 	Alloc              TRES
+	MixedAlloc         string // the list that Alloc was read from, if it may have several types of GPU
 
 	// Comment is the field that holds cotenant's summary.
 	Comment string
@@ -90,12 +91,14 @@ func allocationColumn() column {
 		var found bool
 		r.Alloc, found = remembered[list]
 		if found || isBlank(list) {
+			r.keepIfMixed(list)
 			return nil
 		}
 		list = strings.Clone(list)
 		if r.Alloc, err = ParseTRES(list); err == nil && len(remembered) < maxRemembered {
 			remembered[list] = r.Alloc
 		}
+		r.keepIfMixed(list)
 		return err
 	}}
 }
@@ -173,6 +176,29 @@ func (r *row) setRawID(value string) error {
 		}
 	}
 	return err
+}
+
+func (r *Record) keepIfMixed(list string) {
+	if r.Alloc.GPUs > 0 && strings.Contains(r.Alloc.GPUType, "+") {
+		r.MixedAlloc = strings.Clone(list)
+	}
+}
+
+// GPUsByType counts the job's whole GPUs of each type. It is nil unless there are several types.
+func (r *Record) GPUsByType() map[string]int {
+	if r.MixedAlloc == "" {
+		return nil
+	}
+	counts := map[string]int{}
+	for item := range strings.SplitSeq(r.MixedAlloc, ",") {
+		if one, _ := ParseTRES(item); one.GPUs > 0 && one.GPUType != "" { // The whole list has been read without error.
+			counts[one.GPUType] += one.GPUs
+		}
+	}
+	if len(counts) < 2 { // The + is a part of a MIG profile's name.
+		return nil
+	}
+	return counts
 }
 
 // complete fills each field that the dump left out from those that imply it.

@@ -38,7 +38,7 @@ func TestALongListIsInOrderAndHasEachJobsLastRun(t *testing.T) {
 
 func TestJobsExplainsAJobThatBorrows(t *testing.T) {
 	fleettest.NewHost(t).Node("n1", quarterRun(1, share.Timeslice, 0.1), quarterRun(2, share.Timeslice, 0.9))
-	printed(t, "jobs -j 1,2", "10% 40%", "90% 3.6x", "x times its share")
+	printed(t, "jobs -j 1,2", "10% 40%", "90% 3.6x", "2x is twice the share")
 	printed(t, "jobs -j 2 -nP -o ShareUsed", "3.6")
 	if out := printed(t, "jobs -j 1"); strings.Count(out, "\n") != 2 {
 		t.Errorf("a footnote with no mark:\n%s", out)

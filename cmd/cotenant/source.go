@@ -118,7 +118,7 @@ func (f *filterFlags) add(cmd *cobra.Command, defaultSince string) {
 }
 
 func (f *filterFlags) parse(cmd *cobra.Command, source *fleet.Source) (fleet.Filter, error) {
-	filter := fleet.Filter{Users: f.users, Accounts: f.accounts, Partitions: f.partitions, Steps: f.steps}
+	filter := fleet.Filter{Users: f.users, Accounts: f.accounts, Partitions: f.partitions, Steps: f.steps, Figures: true}
 	var err error
 	if cmd.Flags().Changed("jobs") {
 		if filter.IDs, err = fleet.ParseIDs(f.jobs); err != nil {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -59,4 +60,45 @@ for last; do :; done
 case "$*" in *--allocations*) ;; *) echo '1.batch|1772323200|3600|gres/gpu=1|gres/gpumem=4G,gres/gpuutil=5' ;; esac; } | sed "s/|/${last#--delimiter=}/g"`)
 	printed(t, "summary --gpus 1"+days(0, 1), "Used by jobs unknown", "--steps")
 	printed(t, "summary --gpus 1 --steps --gpu-memory 80G"+days(0, 1), "Used by jobs 0.05 GPU-hours", "Sharing could free 0.88 GPU-hours")
+}
+
+func TestJobsAndTheSummaryKnowRunningShares(t *testing.T) {
+	host := fleettest.NewHost(t)
+	host.Slurm(twoOfThree())
+	row := func(id int) string {
+		return fmt.Sprintf("%d|%[1]d|train|example|ada|physics|gpu|RUNNING|%d|%[2]d|Unknown|3600|n1|cpu=2,gres/shard=2|", id, time.Now().Unix()-3600)
+	}
+	host.Sacct(row(1), row(3)) // Job 3 has sent no figures.
+	printed(t, "jobs -a -S now-1days -nP -o JobID,GPUs,Mode,Busy", "1|0.25|timeslice|0.2 3|0.25||")
+	printed(t, "summary --no-compare", "2 jobs", "Held by jobs 0.5 GPU-hours", "timeslice 1 0.25")
+}
+
+func TestEachTypeOfAJobsGPUsHasItsOwnPrice(t *testing.T) {
+	first, second := fleettest.Run(fleettest.Spec{ID: 2, Length: time.Hour}), fleettest.Run(fleettest.Spec{ID: 2, Node: "n2", Length: time.Hour})
+	first.Nodes, second.Nodes, second.Allocations[0].GPUType = []string{"n1", "n2"}, []string{"n1", "n2"}, "h100"
+	for dump, want := range map[string][]string{
+		"JobID|ElapsedRaw|AllocTRES\n1|7200|gres/gpu=3,gres/gpu:h100=1,gres/gpu:a100=2": {"1 job", "Cost 40.00 EUR", "a100 1 4 ", "h100 1 2 "},
+		fleettest.Header + "\n" + fleettest.Row(first, second):                          {"1 job", "Cost 15.00 EUR", "a100 1 1 ", "h100 1 1 "},
+	} {
+		printed(t, "summary --price 1EUR --price h100=10 --price a100=5 --from "+fleettest.NewHost(t).Write("dump", dump), want...)
+	}
+}
+
+func TestTheSummarysWords(t *testing.T) {
+	idle := fleettest.Run(fleettest.Spec{ID: 1, Length: time.Hour})
+	for dump, want := range map[string][]string{
+		"JobID|User|ElapsedRaw|AllocTRES|TRESUsageInTot\n1|ada|3600|gres/gpu=1|gres/gpumem=4G,gres/gpuutil=20": {
+			"Held by jobs 1 GPU-hour Used", "at least 1.60 of that went unused", "ada 1 1 <=20%", "0.8 <=20%",
+		},
+		"JobID|ElapsedRaw|AllocTRES\n1|3|gres/gpu=1":                               {"<0.01 GPU-hours"},
+		"JobID|State|Start|End|AllocTRES\n1|RUNNING|1772323200|Unknown|gres/gpu=1": {"the column Elapsed"},
+		fleettest.Header + "\n" + fleettest.Row(idle):                              {"no GPU: it ran nothing on one"},
+	} {
+		printed(t, "summary --price 2 --from "+fleettest.NewHost(t).Write("dump", dump), want...)
+	}
+	brief := fleettest.Row(fleettest.Run(fleettest.Spec{ID: 2, Length: time.Minute, Busy: 0.5}))
+	dump := fleettest.NewHost(t).Write("dump", fleettest.Header+"\n"+brief+"\n"+fleettest.Row(fleettest.Run(fleettest.Spec{ID: 3, Length: time.Hour, Busy: -1})))
+	if out := printed(t, "summary --gpus 8 --from "+dump); strings.Contains(out, "at least <") {
+		t.Error(out)
+	}
 }

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"sort"
 	"strconv"
@@ -13,7 +14,7 @@ import (
 )
 
 // newJob joins Slurm's record, which may be nil, with the runs on its nodes, of which there may be none.
-func (s *Source) newJob(record *slurm.Record, runs []share.Run) Job {
+func (s *Source) newJob(ctx context.Context, record *slurm.Record, runs []share.Run) Job {
 	if record == nil {
 		record = recordOf(runs, s.Now)
 	}
@@ -28,7 +29,7 @@ func (s *Source) newJob(record *slurm.Record, runs []share.Run) Job {
 		User: Text(record.User), Account: Text(record.Account), Partition: Text(record.Partition), QOS: Text(record.QOS),
 		State: Text(record.State), Submit: nonZero(&facts.submit), Start: nonZero(&facts.start), End: nonZero(&facts.end),
 		Elapsed: record.ElapsedSeconds, GPUType: Text(record.Alloc.GPUType), CPUs: nonZero(&facts.held.CPUs),
-		NodeList: Text(record.NodeList), MissingNodes: []string{}, Runs: runs, NodeCount: record.Alloc.Nodes,
+		NodeList: Text(record.NodeList), MissingNodes: []string{}, Runs: runs, NodeCount: record.Alloc.Nodes, typedGPUs: record.GPUsByType(),
 	}
 	switch held := &facts.held; {
 	case held.GPUs > 0:
@@ -44,6 +45,9 @@ func (s *Source) newJob(record *slurm.Record, runs []share.Run) Job {
 	if len(runs) == 0 {
 		job.SacctBusy, job.otherPeak, job.otherHeld = record.GPUBusy, record.GPUMemoryPeak, record.GPUMemoryHeld
 		job.otherSource = cmp.Or(record.UseSource, "sacct")
+		if perGPU == 0 && s.Dump == nil && job.GRES == "shard" && job.State == Running {
+			perGPU = s.shardsNow(ctx, record)
+		}
 	} else {
 		perGPU = job.addRuns()
 	}

@@ -20,6 +20,8 @@ type Filter struct {
 	Steps bool
 	// Running asks squeue for the figures that running jobs' nodes have published.
 	Running bool
+	// Figures is like Running, but adds no job that the records lack.
+	Figures bool
 	Name    string
 	// Nodes spares sacct work. Jobs of other nodes may still come.
 	Nodes []string

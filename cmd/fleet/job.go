@@ -62,6 +62,8 @@ type Job struct {
 	// The rest of what those two measured.
 	otherPeak, otherHeld *float64
 	otherSource          string
+	// typedGPUs is Slurm's count of each type, if there are several.
+	typedGPUs map[string]int
 	// NodeCount is 0 if unknown.
 	NodeCount int `json:"-"`
 }

@@ -36,7 +36,13 @@ func (r *runningJobs) list(ctx context.Context) map[uint32]*slurm.Listed {
 	}
 	ctx, cancel := context.WithTimeout(ctx, r.timeout)
 	defer cancel()
-	listed, _ := slurm.Client{BinDir: r.source.Site.SlurmBinDir}.List(ctx, slices.Compact(ids)...) // The records answer without it.
+	// The records answer without squeue, so its errors are dropped.
+	var listed []slurm.Listed
+	if client := (slurm.Client{BinDir: r.source.Site.SlurmBinDir}); r.filter.Running || len(ids) == 1 {
+		listed, _ = client.List(ctx, slices.Compact(ids)...)
+	} else {
+		listed, _ = client.RunningOf(ctx, r.filter.Users)
+	}
 	r.jobs = map[uint32]*slurm.Listed{}
 	for i := range listed {
 		r.jobs[listed[i].JobID] = &listed[i]

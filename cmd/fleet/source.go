@@ -28,6 +28,7 @@ type Source struct {
 	LocalOnly bool
 
 	warned map[string]bool
+	nodes  map[string]slurm.Node // nil until they are needed
 }
 
 // warn says each thing once, however often the sources are asked.
@@ -45,7 +46,7 @@ func (s *Source) warn(message string) {
 // the runs that wait for another source.
 func (s *Source) Each(ctx context.Context, filter Filter, visit func(Job)) error {
 	emit := func(record *slurm.Record, runs []share.Run) {
-		if job := s.newJob(record, runs); job.GRES != "" && filter.Matches(job) {
+		if job := s.newJob(ctx, record, runs); job.GRES != "" && filter.Matches(job) {
 			visit(job)
 		}
 	}
@@ -58,7 +59,7 @@ func (s *Source) Each(ctx context.Context, filter Filter, visit func(Job)) error
 	if len(agents) > 0 {
 		running.timeout = queueTimeout
 	}
-	if filter.Running {
+	if filter.Running || filter.Figures {
 		use = func(record *slurm.Record, runs []share.Run) { running.add(ctx, record, runs) }
 	}
 	err := s.decode(ctx, "sacct", filter.Detail, use, func(dump slurm.Dump, visit func(slurm.Record) error) error {

@@ -29,7 +29,7 @@ type footnote struct{ mark, text string }
 
 var (
 	partialNote  = footnote{"*", "measured for only a part of the job: see -o Coverage,Missing"}
-	borrowedNote = footnote{"x", "times its share: a job can use GPU time that its neighbours leave idle"}
+	borrowedNote = footnote{"x", "marks a multiple: 2x is twice the share, since a job can use GPU time that its neighbours leave idle"}
 	peakNote     = footnote{"<=", "at most: Slurm keeps only the busiest moment of each step"}
 )
 

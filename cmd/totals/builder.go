@@ -3,6 +3,8 @@ package totals
 import (
 	"cmp"
 	"hash/maphash"
+	"maps"
+	"slices"
 	"time"
 
 	"cotenant/agent/share"
@@ -71,6 +73,7 @@ func (b *Builder) periodOf(job fleet.Job) period {
 // amounts are what a job adds on one GPU, or on all those of which there is no record.
 type amounts struct {
 	held, measured, used        float64
+	peak                        float64 // the part of measured that is known only by its busiest moments
 	sized, isMeasured, unjudged bool
 	energy, freeable            *float64
 	harm                        *Harm
@@ -83,7 +86,7 @@ func (t *Totals) take(a *amounts, price *float64) {
 		add(&t.Held, a.held)
 	}
 	if a.isMeasured {
-		t.Measured += a.measured
+		t.Measured, t.peak = t.Measured+a.measured, t.peak+a.peak
 		add(&t.Used, a.used)
 	}
 	if a.energy != nil {
@@ -120,26 +123,35 @@ type owners [7]*Totals
 
 func (o *owners) price() *float64 { return o[len(o)-1].price }
 
-func (b *Builder) ownersOf(job *fleet.Job) owners {
+func (b *Builder) ownersOf(job *fleet.Job, gpuType fleet.Text) owners {
 	mode := job.Mode()
 	if mode == "" && job.GRES == "gpu" {
 		mode = fleet.Text(share.Whole)
 	} else if mode == "" && job.GRES == share.GuestGRES {
 		mode = fleet.Text(share.Guest)
 	}
-	gpuType := b.types.of(job.GPUType)
-	if gpuType.Jobs == 0 {
-		gpuType.price = b.Prices.For(job.GPUType)
-	}
 	return owners{
 		b.summary.Total, b.users.of(job.User), b.accounts.of(job.Account), b.partitions.of(job.Partition),
-		b.qos.of(job.QOS), b.modes.of(mode), gpuType,
+		b.qos.of(job.QOS), b.modes.of(mode), b.gpuType(gpuType),
 	}
+}
+
+func (b *Builder) gpuType(name fleet.Text) *Totals {
+	totals := b.types.of(name)
+	if totals.Jobs == 0 {
+		totals.price = b.Prices.For(name)
+	}
+	return totals
 }
 
 // Add takes in one run of a job.
 func (b *Builder) Add(job fleet.Job) {
-	groups, p := b.ownersOf(&job), b.periodOf(job)
+	// A job with several types of GPU is in the group of each, with the hours of that type.
+	unrecorded, types := job.GPUsByType(), []fleet.Text{job.GPUType}
+	if unrecorded != nil {
+		types = slices.Sorted(maps.Keys(unrecorded))
+	}
+	groups, p := b.ownersOf(&job, types[0]), b.periodOf(job)
 	kind, wait := kindOf(&job), job.Waited()
 	identity := maphash.Comparable(b.seed, job.Identity())
 	_, requeued := b.counted[identity]
@@ -148,6 +160,11 @@ func (b *Builder) Add(job fleet.Job) {
 		totals.count(kind, wait, !requeued || totals.Jobs == 0)
 		totals.UnsizedJobs += oneIf(p.hours < 0 || job.GPUs == nil && len(job.Runs) == 0)
 	}
+	for _, name := range types[1:] {
+		totals := b.gpuType(name)
+		totals.count(kind, wait, !requeued || totals.Jobs == 0)
+	}
+	b.summary.untimedRuns += oneIf(p.hours < 0)
 	b.waits.add(kind, wait)
 	if b.summary.Cluster == "" {
 		b.summary.Cluster = job.Cluster
@@ -170,6 +187,7 @@ func (b *Builder) Add(job fleet.Job) {
 			totals.take(&a, groups.price())
 		}
 		whole.held, whole.measured, whole.used = whole.held+a.held, whole.measured+a.measured, whole.used+a.used
+		whole.peak += a.peak
 	}
 	var recorded float64
 	for i := range job.Runs {
@@ -177,6 +195,10 @@ func (b *Builder) Add(job fleet.Job) {
 		for g, allocation := range run.Allocations {
 			gpu, a := b.gpu(run.Node, allocation.GPUUUID), measure(run, allocation.Share, p)
 			a.idle = idleOf(run, allocation.Share, p, g == 0)
+			if name := fleet.Text(cmp.Or(allocation.GPUType, allocation.GPUName)); unrecorded[name] > 0 {
+				groups[len(groups)-1] = b.gpuType(name)
+				unrecorded[name] -= allocation.Share
+			}
 			charge(gpu, a)
 			recorded += allocation.Share
 			if kind == aShare {
@@ -184,15 +206,20 @@ func (b *Builder) Add(job fleet.Job) {
 			}
 		}
 	}
-	if rest := value(job.GPUs) - recorded; rest > 1e-9 || len(job.Runs) == 0 {
-		a := amounts{held: rest * max(p.hours, 0), sized: job.GPUs != nil && p.hours >= 0}
-		if job.SacctBusy != nil && a.sized {
-			a.measured, a.used, a.isMeasured = a.held, a.held**job.SacctBusy, true
-			b.summary.PeakHours += a.held * float64(oneIf(job.BusyIsPeak()))
+	rest := value(job.GPUs) - recorded
+	for i, name := range types {
+		gpus := rest
+		if i < len(types)-1 {
+			gpus = min(unrecorded[name], rest)
 		}
-		charge(b.gpus.of(""), a)
-		if kind == aShare {
-			b.sharing.addUnplaced(b.gpus.of(""), groups)
+		if rest -= gpus; gpus > 1e-9 || len(job.Runs) == 0 {
+			groups[len(groups)-1] = b.gpuType(name)
+			a := measureBySite(&job, gpus, p)
+			b.summary.PeakHours += a.peak
+			charge(b.gpus.of(""), a)
+			if kind == aShare {
+				b.sharing.addUnplaced(b.gpus.of(""), groups)
+			}
 		}
 	}
 	b.timeline.add(p, whole)
@@ -232,6 +259,16 @@ func measure(run *share.Run, held float64, p period) amounts {
 	}
 	if joules := run.Usage.EnergyJoules; joules != nil {
 		a.energy = new(*joules / joulesInKWh * p.part / float64(len(run.Allocations)))
+	}
+	return a
+}
+
+// measureBySite gives a job's amounts on GPUs of which cotenant has no record.
+func measureBySite(job *fleet.Job, gpus float64, p period) amounts {
+	a := amounts{held: gpus * max(p.hours, 0), sized: job.GPUs != nil && p.hours >= 0}
+	if job.SacctBusy != nil && a.sized {
+		a.measured, a.used, a.isMeasured = a.held, a.held**job.SacctBusy, true
+		a.peak = a.held * float64(oneIf(job.BusyIsPeak()))
 	}
 	return a
 }

@@ -40,7 +40,8 @@ func (s Summary) Caveats() []string {
 		say(p.FittingRuns > 0 && s.Sharing.Runs == 0,
 			"Sharing frees that much only if the jobs that fit in shares fill GPUs together. To see what it would do to waits, run cotenant simulate replay --from SACCT_DUMP.")
 	}
-	count(t.UnsizedJobs, "job", "had no known length or size of share, and added no hours (--shards-per-gpu gives the size).")
+	count(s.untimedRuns, "job", "had no known length, and added no hours. A dump needs the column Elapsed for jobs that still ran.")
+	count(t.UnsizedJobs-s.untimedRuns, "job", "had a share of unknown size, and added no hours (--shards-per-gpu gives the size).")
 	count(s.Prospect.UnsizedRuns, "run", "had a GPU of unknown size, and could not be judged for a share (--gpu-memory gives the size).")
 	count(s.Sharing.UnplacedRuns, "share job", "had no record of which GPU was used, and added nothing to the saving.")
 	count(s.Sharing.UntimedRuns, "run", "in a share had no measure of the time lost to neighbours, as under observe_only. The saving may be too high, and the harm too low.")

@@ -240,7 +240,10 @@ func TestCostIsByTypeOfGPU(t *testing.T) {
 
 func TestBorrowingIsNeverAPercentageAbove100(t *testing.T) {
 	dump := rowsOf(runOf(1, spec{Shards: 1, Busy: 0.784}))
-	drawn := says(t, sumAll(t, dump), "more than those held, since jobs borrowed idle time", "6.3x", "x: times what was held")
+	drawn := says(t, sumAll(t, dump), "more than those held, since jobs borrowed idle time", "6.3x", "2x means twice")
+	if count := strings.Count(drawn, "2x means"); count != 1 {
+		t.Errorf("the multiple is explained %d times", count)
+	}
 	if strings.Contains(drawn+pageOf(t, dump), "627%") {
 		t.Error(drawn)
 	}

@@ -18,7 +18,19 @@ func gpuHours(id, name string, hours *float64, remark string) figure {
 	if hours == nil {
 		return figure{ID: id, Name: name, Amount: unknown}
 	}
-	return figure{ID: id, Name: name, Amount: text.Number(*hours), Unit: "GPU-hours", Remark: remark}
+	f := figure{ID: id, Name: name, Amount: hoursText(*hours), Unit: "GPU-hours", Remark: remark}
+	if f.Amount == "1" {
+		f.Unit = "GPU-hour"
+	}
+	return f
+}
+
+// hoursText spares the reader the digits of a few seconds.
+func hoursText(hours float64) string {
+	if hours > 0 && hours < 0.01 {
+		return "<0.01"
+	}
+	return text.Number(hours)
 }
 
 // headline leaves out what the site does not have, or did not ask for.
@@ -70,9 +82,11 @@ func (s Summary) useRemark() string {
 		whole += " and measured"
 	}
 	if s.UseIsUpperBound() {
-		return "at most " + percentOf(t.ShareUsed(), whole)
+		return "at most " + strings.TrimPrefix(percentOf(t.ShareUsed(), whole), "<")
 	}
-	if partly && ofInstalled != "" {
+	if partly && strings.HasPrefix(ofInstalled, "<") { // It is a lower bound, and this one says nothing.
+		ofInstalled = ""
+	} else if partly && ofInstalled != "" {
 		ofInstalled = "at least " + ofInstalled
 	}
 	if value(t.ShareUsed()) > 1 {
@@ -82,14 +96,14 @@ func (s Summary) useRemark() string {
 }
 
 // UseIsUpperBound tells whether so much of the use is known only by its peaks that the true figure may be far lower.
-func (s Summary) UseIsUpperBound() bool { return s.PeakHours > (1-wellCovered)*s.Total.Measured }
+func (s Summary) UseIsUpperBound() bool { return mostlyPeaks(s.PeakHours, s.Total.Measured) }
 
 func (i *Idle) remark() string {
 	remark := percentOf(over(&i.Hours, &i.KnownHours), "those held and measured")
 	if i.Hours == 0 {
 		return remark
 	}
-	return joined(remark, text.Number(i.LongHours)+" GPU-hours came after "+text.Span(share.LongIdle.Seconds())+" of idleness")
+	return joined(remark, hoursText(i.LongHours)+" GPU-hours came after "+text.Span(share.LongIdle.Seconds())+" of idleness")
 }
 
 func (s Summary) savingRemark() string {
@@ -97,7 +111,7 @@ func (s Summary) savingRemark() string {
 		return "no job ran in a share"
 	}
 	return fmt.Sprintf("with a GPU each, the jobs in shares would have needed %s; their GPUs were taken for %s (estimate)",
-		text.Number(s.Sharing.Alone()), text.Number(s.Sharing.Occupied))
+		hoursText(s.Sharing.Alone()), hoursText(s.Sharing.Occupied))
 }
 
 func (p Prospect) remark() string {
@@ -107,11 +121,14 @@ func (p Prospect) remark() string {
 
 func (s Summary) costRemark() string {
 	var parts []string
-	cost := s.Total.Cost
+	cost, unused := s.Total.Cost, "%s of that went unused"
+	if s.UseIsUpperBound() {
+		unused = "at least " + unused
+	}
 	for _, part := range []struct {
 		words  string
 		amount *float64
-	}{{"%s of that went unused", cost.Unused}, {"sharing saved about %s", cost.Saved}, {"guests gained %s", cost.Gained}, {"sharing could free about %s", cost.Freeable}} {
+	}{{unused, cost.Unused}, {"sharing saved about %s", cost.Saved}, {"guests gained %s", cost.Gained}, {"sharing could free about %s", cost.Freeable}} {
 		if value(part.amount) != 0 {
 			parts = append(parts, fmt.Sprintf(part.words, s.money(*part.amount)))
 		}

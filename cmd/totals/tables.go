@@ -46,12 +46,12 @@ func (s Summary) changeTable() table {
 		compare(name, format, func(before, now float64) string { return relativeChange(before, now, format) }, of)
 	}
 	amount("Jobs", text.Number, func(t *Totals) *float64 { return new(float64(t.Jobs)) })
-	amount("GPU-hours held", text.Number, func(t *Totals) *float64 { return t.Held })
-	amount("GPU-hours used", text.Number, func(t *Totals) *float64 { return t.Used })
+	amount("GPU-hours held", hoursText, func(t *Totals) *float64 { return t.Held })
+	amount("GPU-hours used", hoursText, func(t *Totals) *float64 { return t.Used })
 	compare("Used, of those held", text.Ratio, pointsChange, (*Totals).ShareUsed)
 	compare("Measured, of those held", text.Ratio, pointsChange, (*Totals).Coverage)
-	amount("GPU-hours saved by sharing", text.Number, func(t *Totals) *float64 { return t.Saved })
-	amount("GPU-hours gained by guests", text.Number, within(guestsIn, func(g *Guests) float64 { return g.Gained }))
+	amount("GPU-hours saved by sharing", hoursText, func(t *Totals) *float64 { return t.Saved })
+	amount("GPU-hours gained by guests", hoursText, within(guestsIn, func(g *Guests) float64 { return g.Gained }))
 	amount("Time that jobs lost in shares", span, within(harmIn, func(h *Harm) float64 { return h.LostHours }))
 	amount("Mean wait to start", text.Span, func(t *Totals) *float64 { return t.MeanWait })
 	amount("Cost", s.money, within(costIn, func(c *Cost) float64 { return c.Held }))
@@ -151,11 +151,11 @@ func (s Summary) actionTable() table {
 		}
 	}
 	p, idle := s.Policies, *cmp.Or(s.Total.Idle, &Idle{})
-	did("Gave a share for one GPU", p.ShrunkRuns, "%s fewer GPU-hours held; %s had to run again", text.Number(p.ShrunkHours), whole(p.RestartedRuns))
+	did("Gave a share for one GPU", p.ShrunkRuns, "%s fewer GPU-hours held; %s had to run again", hoursText(p.ShrunkHours), whole(p.RestartedRuns))
 	did("Extended the time limit", p.ExtendedRuns, "by %s in all", span(p.ExtendedHours))
 	did("Only warned an idle job", idle.WarnedRuns, "")
 	did("Cancelled an idle job", idle.CancelledRuns, "")
-	did("Would have given a share", p.TrialRuns, "dry run: %s fewer GPU-hours held; too small for %s", text.Number(p.TrialHours), whole(p.TrialTooSmall))
+	did("Would have given a share", p.TrialRuns, "dry run: %s fewer GPU-hours held; too small for %s", hoursText(p.TrialHours), whole(p.TrialTooSmall))
 	did("Would only have warned an idle job", idle.WouldWarnRuns, "dry run")
 	did("Would have cancelled an idle job", idle.WouldCancelRuns, "dry run")
 	if idle.WarnedRuns+idle.CancelledRuns+idle.WouldWarnRuns+idle.WouldCancelRuns > 0 {
@@ -174,20 +174,35 @@ func (s Summary) wasteTable() table {
 		if job.Tasks > 1 {
 			id += " (" + text.Count(job.Tasks, "task") + ")"
 		}
-		t.row(id, text.Cut(text.Word(job.Name), 20), text.Cut(text.Word(job.User), 32), text.Number(job.Unused),
-			text.Percent(job.ShareUsed), text.Or(job.MemoryUsed, text.Ratio), job.Options())
+		t.row(id, text.Cut(text.Word(job.Name), 20), text.Cut(text.Word(job.User), 32), hoursText(job.Unused),
+			atMost(text.Percent(job.ShareUsed), job.byPeaks), text.Or(job.MemoryUsed, text.Ratio), job.Options())
 	}
 	return t
 }
 
 // Options is the advice without its #SBATCH.
-func (w Waster) Options() string { return text.Word(strings.TrimPrefix(string(w.Advice), "#SBATCH ")) }
+func (w Waster) Options() string {
+	if w.idle {
+		return "no GPU: it ran nothing on one"
+	}
+	return text.Word(strings.TrimPrefix(string(w.Advice), "#SBATCH "))
+}
+
+// atMost marks a known figure that is an upper bound.
+func atMost(figure string, isBound bool) string {
+	if isBound && figure != text.Unknown && !strings.HasPrefix(figure, "<") {
+		return "<=" + figure
+	}
+	return figure
+}
 
 // Section is one way of grouping the jobs.
 type Section struct {
 	Title  string
 	Groups []*Totals
 	More   int // groups left out
+
+	explainsMultiples bool // It is the first to have one.
 }
 
 // Noun is the title, to stand inside a sentence.
@@ -205,13 +220,16 @@ func (s Summary) groupings() []Section {
 // sections leaves out a grouping of which nothing is known.
 func (s Summary) sections(top int) []Section {
 	var sections []Section
+	var explained bool
 	for _, section := range s.groupings() {
 		if len(section.Groups) == 0 || len(section.Groups) == 1 && section.Groups[0].Name == "" {
 			continue
 		}
 		section.More = max(len(section.Groups)-top, 0)
 		section.Groups = section.Groups[:len(section.Groups)-section.More]
-		sections = append(sections, section)
+		section.explainsMultiples = !explained &&
+			slices.ContainsFunc(section.Groups, func(t *Totals) bool { return strings.HasSuffix(text.Or(t.ShareUsed(), text.Ratio), "x") })
+		sections, explained = append(sections, section), explained || section.explainsMultiples
 	}
 	return sections
 }
@@ -227,13 +245,14 @@ func (s Summary) groupTable(section Section) table {
 		format  func(float64) string
 		of      func(*Totals) *float64
 	}
+	const usedHeading = "Of it used"
 	installed := slices.ContainsFunc(section.Groups, func(t *Totals) bool { return t.Installed != nil })
 	columns := slices.DeleteFunc([]column{
 		{"   Jobs", true, text.Number, func(t *Totals) *float64 { return new(float64(t.Jobs)) }},
-		{"GPU-h held", true, text.Number, func(t *Totals) *float64 { return t.Held }},
-		{"Of it used", true, text.Ratio, (*Totals).ShareUsed},
-		{"GPU-h saved", s.Sharing.Runs > 0, text.Number, func(t *Totals) *float64 { return t.Saved }},
-		{"Could free", s.Prospect.JudgedRuns > 0, text.Number, func(t *Totals) *float64 { return t.Freeable }},
+		{"GPU-h held", true, hoursText, func(t *Totals) *float64 { return t.Held }},
+		{usedHeading, true, text.Ratio, (*Totals).ShareUsed},
+		{"GPU-h saved", s.Sharing.Runs > 0, hoursText, func(t *Totals) *float64 { return t.Saved }},
+		{"Could free", s.Prospect.JudgedRuns > 0, hoursText, func(t *Totals) *float64 { return t.Freeable }},
 		{"     Cost", s.Total.Cost != nil, s.money, within(costIn, func(c *Cost) float64 { return c.Held })},
 		{"  Energy", s.Total.Energy != nil, energy, func(t *Totals) *float64 { return t.Energy }},
 		{"Mean wait", s.Total.MeanWait != nil, text.Span, func(t *Totals) *float64 { return t.MeanWait }},
@@ -250,12 +269,12 @@ func (s Summary) groupTable(section Section) table {
 	for _, group := range section.Groups {
 		cells := []string{group.Label()}
 		for _, c := range columns {
-			cells = append(cells, text.Or(c.of(group), c.format))
+			cells = append(cells, atMost(text.Or(c.of(group), c.format), c.heading == usedHeading && mostlyPeaks(group.peak, group.Measured)))
 		}
 		t.row(cells...)
 	}
-	if slices.ContainsFunc(section.Groups, func(t *Totals) bool { return strings.HasSuffix(text.Or(t.ShareUsed(), text.Ratio), "x") }) {
-		remarks = append(remarks, "x: times what was held, since jobs borrowed idle time.")
+	if section.explainsMultiples {
+		remarks = append(remarks, "2x means twice what was held, since jobs borrowed idle time.")
 	}
 	t.Remark = strings.Join(remarks, " ")
 	return t

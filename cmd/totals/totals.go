@@ -44,6 +44,7 @@ type Totals struct {
 	Guests        *Guests  `json:"guests"` // likewise, of no guest
 
 	waits    [kindCount]mean
+	peak     float64  // the part of Measured that is known only by its busiest moments
 	unplaced bool     // it has a share job whose GPU is unknown
 	unjudged bool     // it has a job with one GPU of which too little is known
 	price    *float64 // of an hour, for a type of GPU
@@ -53,6 +54,9 @@ type Totals struct {
 func (t *Totals) ShareUsed() *float64 {
 	return over(t.Used, &t.Measured)
 }
+
+// mostlyPeaks tells whether so many measured hours are known only by their peaks that the true use may be far lower.
+func mostlyPeaks(peak, measured float64) bool { return peak > (1-wellCovered)*measured }
 
 // OfInstalled is the hours held over those installed.
 func (t *Totals) OfInstalled() *float64 { return over(t.Held, t.Installed) }
@@ -134,6 +138,8 @@ type Summary struct {
 	// UnpricedTypes had jobs and no price, and UnusedPrices are for types that had no job.
 	UnpricedTypes []string `json:"gpu_types_without_price"`
 	UnusedPrices  []string `json:"prices_without_jobs"`
+
+	untimedRuns int // of unknown length
 }
 
 type groups map[string]*Totals

@@ -21,12 +21,16 @@ type Waster struct {
 	ShareUsed  float64    `json:"share_used"`
 	MemoryUsed *float64   `json:"gpu_memory_used"` // its peak over what it held; of an array, the highest
 	Advice     fleet.Text `json:"sbatch_line"`     // null unless it should ask for something else
+
+	byPeaks bool // ShareUsed is an upper bound
+	idle    bool // no run did any work on its GPU
 }
 
 // tally is a Waster that is being counted.
 type tally struct {
 	Waster
 	measured, used float64
+	peak           float64 // as in amounts
 	worst          float64 // the most hours that one task left unused
 	need           float64 // of the task that the advice is for
 }
@@ -113,6 +117,9 @@ func (t *tally) count(job *fleet.Job, evidence []share.Run, a amounts) {
 	t.Tasks, t.measured, t.used = t.Tasks+1, t.measured+a.measured, t.used+a.used
 	t.Unused, t.ShareUsed = t.measured-t.used, t.used/t.measured
 	figures := job.Figures()
+	t.peak += a.peak
+	t.byPeaks = mostlyPeaks(t.peak, t.measured)
+	t.idle = (t.idle || t.Tasks == 1) && figures.Idle != nil && *figures.Idle
 	if len(job.Runs) == 0 && len(evidence) > 0 { // A stand-in knows the GPU's size, which Slurm does not.
 		figures.MemoryLimit = new(float64(evidence[0].Allocations[0].GPUMemory))
 	}
