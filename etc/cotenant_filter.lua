@@ -163,6 +163,7 @@ local function check_change(change, record, partitions, site, by_owner)
 	if by_owner then
 		guest.check_change(change, record, site)
 	end
+	history.check_change(change, record)
 	local job = site and changed_job(change, record)
 	if not job then
 		return

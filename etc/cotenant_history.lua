@@ -46,6 +46,8 @@ local function obstacle_to(request, place, site)
 	local job = request.job
 	if next(request.options) then
 		return "it has a --gpu- option of its own"
+	elseif request.client.deadline then
+		return "its --deadline leaves no time for a slower run, or a second one"
 	elseif request:allows_several_nodes() and not request:one_gpu().in_all then
 		return "it may run on several nodes"
 	end
@@ -118,6 +120,15 @@ function history.plan(request, place, site, terms)
 	end
 	reason = "one_gpu: auto left it a whole GPU: " .. (reason or "in this dry run, its tasks would have been sized once two had completed")
 	return nil, setmetatable({ facts = facts, reason = reason }, Kept)
+end
+
+-- A waiting job that may no longer be requeued would be lost if its share proved too small.
+function history.check_change(change, record)
+	local whole = change.requeue == 0 and (record.admin_comment or ""):match("%[cotenant%-work: [^%]]*by=history [^%]]*of=(%d+)")
+	local count = whole and (change.tres_per_node or record.tres_per_node or ""):match("shard[^,]-[:=](%d+)%f[,%z]")
+	if count and tonumber(count) < tonumber(whole) and (record.job_state or 0) % 256 == 0 then
+		Request.refuse("this job has a share from its history, and needs a requeue if that is too small. Add Gres=shard:%d to this change.", tonumber(whole))
+	end
 end
 
 return history

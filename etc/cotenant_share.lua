@@ -219,6 +219,7 @@ function Share:accepted(job)
 		local reason = self.reason or "what earlier tasks of its array needed, or all of a GPU until two had completed"
 		auto.mark(job, "size", "one_gpu: auto chose its share: " .. reason)
 	end
+	self.facts.count = self.facts.restart and self.entry.count
 	auto.mark(job, "work", work.describe(self.facts))
 	if self.facts.restart then
 		auto.ring()

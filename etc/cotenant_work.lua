@@ -3,7 +3,7 @@
 
 local MOST_TEXT = 32768 -- of a longer script, this much of its start and of its end count
 local MOST_WORDS = 64 -- arguments, and variables
-local MARKED = { "id", "by", "most", "restart", "of", "gpu_mib", "least", "cpus", "mib", "limited", "trial", "trial_mib" }
+local MARKED = { "id", "by", "most", "restart", "of", "count", "gpu_mib", "least", "cpus", "mib", "limited", "trial", "trial_mib" }
 local UUID = ("%x"):rep(8) .. ("%-" .. ("%x"):rep(4)):rep(3) .. "%-" .. ("%x"):rep(12)
 -- What tools make anew for each run says nothing of the work. Other numbers do, such as a batch's size.
 local NOISE = {
@@ -87,7 +87,8 @@ end
 
 -- Tells whether the job's steps may ask for CPUs or memory of their own.
 function work.has_choosy_steps(job)
-	return commands_of(job):find("srun%s+%-") ~= nil
+	local commands = commands_of(job)
+	return commands:find("srun[%s\\]+[%-$\"]") ~= nil or commands:find("mpirun", 1, true) ~= nil or commands:find("mpiexec", 1, true) ~= nil
 end
 
 function work.describe(facts)

@@ -290,7 +290,7 @@ void step_task_exited(spank_t spank)
 		char *answer = call_agent(step.run_dir, new_call("step_end", step.daemon), step_end_timeout());
 		const char *lines = answer;
 
-		if (!answer && step.failed && step.batch && getpid() == step.daemon && job_has_file("restartable"))
+		if (!answer && step.batch && getpid() == step.daemon && job_has_file("restartable"))
 			lines = wait_for_grant(new_call("step_end", step.daemon), false);
 		for (const char *line = record_find(lines, RECORD_MESSAGE); line; line = record_next(line, RECORD_MESSAGE))
 			say(line);

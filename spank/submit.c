@@ -45,6 +45,22 @@ static long read_mib(const char *text)
 	return *unit && strchr(units, *unit) ? number << 10 * (strchr(units, *unit) - units + 1) : number;
 }
 
+static bool binds_tasks_to_gpus(void)
+{
+	const char *any = cli_get("tres-bind");
+
+	return cli_get("gpu-bind") || (any && strstr(any, "gpu:") && !strchr(any, '+'));
+}
+
+/* With one GPU there is nothing to choose, and Slurm would bind the tasks of a share to none. */
+static void drop_binding(void)
+{
+	if (!binds_tasks_to_gpus())
+		return;
+	cli_reset("gpu-bind");
+	cli_reset("tres-bind");
+}
+
 /*
  * srun makes its step from the same options as its job, and no plugin runs in between. A step that names
  * no GRES takes the job's. So the request travels beside the options, and the filter puts it back.
@@ -72,6 +88,7 @@ static void set_gpu_aside(spank_t spank)
 	if (cli_get("gpus-per-task") && !cli_get("ntasks"))
 		cli_set_number("ntasks", cli_number("nodes") ? cli_number("nodes") : 1);
 	cli_drop_gpus(cli_number("nodes"));
+	drop_binding();
 	cli_reset("gres");
 }
 
@@ -122,6 +139,8 @@ static void prepare_job(spank_t spank, struct client client)
 		if (client.component == 0 && !own_share)
 			setenv(GPU_SET_ASIDE, "1", 1);
 	}
+	if (client.command == SBATCH && gpus == ONE_GPU_A_NODE) /* Lua is not shown it */
+		tell_filter(spank, "DEADLINE", cli_get("deadline") ? "yes" : "");
 	if (client.component > 0) /* all components have one environment */
 		unsetenv(GPU_SET_ASIDE);
 	if (gpus == ONE_GPU_A_NODE && (client.command != SBATCH || client.component > 0)) /* a script says the same */
@@ -168,7 +187,7 @@ static void prepare_step(void)
 	bool counts_per_gpu = cli_get("cpus-per-gpu") || cli_get("mem-per-gpu") || cli_get("ntasks-per-gpu") || cli_get("ntasks-per-tres");
 	long nodes = 1;
 
-	if ((gpus == NO_GPU && !counts_per_gpu) || is_plainly_whole())
+	if ((gpus == NO_GPU && !counts_per_gpu && !binds_tasks_to_gpus()) || is_plainly_whole())
 		return;
 	struct gres_list held = ask_for_job(&nodes), asked = gres_read(cli_get("gres"));
 
@@ -181,6 +200,7 @@ static void prepare_step(void)
 		return;
 	cli_drop_gpus(cli_number("nodes") ? cli_number("nodes") : nodes);
 	cli_reset("gpu-freq");
+	drop_binding();
 	if (asked.others[0] && strcasecmp(asked.others, "none") != 0 && gpus != NO_GPU) {
 		gres_append(asked.others, "", held.shares);
 		cli_set("gres", asked.others);

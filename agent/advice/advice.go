@@ -29,23 +29,24 @@ type Advice struct {
 }
 
 // Next advises from one run, or from the runs of one job on all its nodes.
-func Next(runs ...share.Run) Advice { return next(runs) }
+func Next(runs ...share.Run) Advice { return next(runs, false) }
 
 // NextAfterSuccess is Next for a job that is known not to have failed. Frameworks often meet a refused
 // allocation by freeing their cache, and go on.
 func NextAfterSuccess(runs ...share.Run) Advice {
 	runs = slices.Clone(runs)
+	running := slices.ContainsFunc(runs, func(run share.Run) bool { return run.End == nil && run.Outcome == "" })
 	for i := range runs {
 		runs[i].Outcome = cmp.Or(runs[i].Outcome, share.Completed)
 	}
-	return next(runs)
+	return next(runs, running)
 }
 
-func next(runs []share.Run) Advice {
+func next(runs []share.Run, running bool) Advice {
 	if reason := obstacle(runs); reason != "" {
 		return Advice{Reasons: []string{reason}}
 	}
-	p := plan{evidence: gather(runs)}
+	p := plan{evidence: gather(runs), running: running}
 	if p.held.Mode == share.Guest {
 		return p.forGuest()
 	}
@@ -75,6 +76,7 @@ func next(runs []share.Run) Advice {
 type plan struct {
 	evidence
 	Advice
+	running    bool // one of the runs has not ended
 	options    []string
 	whole      bool    // the next request is for whole GPUs
 	memoryPart float64 // the part of a GPU that its memory alone needs

@@ -170,3 +170,12 @@ func TestLines(t *testing.T) {
 		t.Errorf("with no samples: %q", got)
 	}
 }
+
+func TestARunThatHasNotEndedGivesNoTime(t *testing.T) {
+	running := steady(2, 0.2, 3, func(r *share.Run) { r.End, r.Sizing.AskedSeconds = nil, 7200 })
+	for _, runs := range [][]share.Run{{running}, {steady(2, 0.2, 3), running}} {
+		if got := NextAfterSuccess(runs...); got.Line == "" || strings.Contains(got.Line, "--time") {
+			t.Errorf("got %+v", got)
+		}
+	}
+}

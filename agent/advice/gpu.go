@@ -41,7 +41,11 @@ func (p *plan) sizeGPU() float64 {
 	switch by := p.sizing.By; {
 	case by == share.ByAuto:
 		p.ask("--gpu-share=auto")
-		p.because("By this run, auto gives it %s of a GPU; less for compute while the cluster is busy.", percent(need, steps))
+		if forMemory < need {
+			p.because("By this run, auto gives it from %s of a GPU on a busy cluster to %s on an idle one.", percent(forMemory, steps), percent(need, steps))
+		} else {
+			p.because("By this run, auto gives it %s of a GPU.", percent(need, steps))
+		}
 	case by == share.ByHistory:
 		p.keepOneGPU()
 	case by == share.ByPolicy && need == have:

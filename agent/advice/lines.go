@@ -25,7 +25,7 @@ func Lines(run share.Run) []string {
 func SizingLines(run share.Run) (lines []string) {
 	sizing := run.Sizing
 	if sizing.Restarts > 0 && (sizing.By == share.ByHistory || sizing.By == share.ByAuto) {
-		lines = append(lines, fmt.Sprintf("this was start %d of the job's script, since its share had proved too small.", sizing.Restarts+1))
+		lines = append(lines, fmt.Sprintf("this was start %d of the job's script, since its share seemed too small.", sizing.Restarts+1))
 	}
 	if sizing.AddedSeconds > 0 {
 		lines = append(lines, "the job's time limit was "+DescribeExtension(sizing)+".")

@@ -54,6 +54,8 @@ func (p *plan) sizeTime(part float64) {
 	}
 	safe, at := p.secondsAt(part)*timeMargin, share.FormatPercent(part)
 	switch asked := p.sizing.AskedSeconds; {
+	case p.running:
+		p.because("It is still running, so its length is unknown. At %s of the GPU, give --time %.1f times what it takes alone.", at, timeMargin/part)
 	case p.finished:
 		p.ask("--time=%s", clock(safe))
 		if slowest := p.secondsAt(part); slowest > p.seconds {
@@ -62,9 +64,9 @@ func (p *plan) sizeTime(part float64) {
 		p.Changed = p.Changed || asked > 0 && asked < safe/timeMargin && !p.sizing.By.IsImposed()
 	case asked > 0:
 		p.ask("--time=%s", clock(max(safe, asked*max(p.held.Share/part, 1))))
-		p.because("It has not finished, so its length is unknown. At %s of the GPU, allow %.1f times what it takes alone.", at, timeMargin/part)
+		p.because("It did not run to its end, so its length is unknown. At %s of the GPU, allow %.1f times what it takes alone.", at, timeMargin/part)
 	default:
-		p.because("It has not finished, so its length is unknown. At %s of the GPU, give --time %.1f times what it takes alone.", at, timeMargin/part)
+		p.because("It did not run to its end, so its length is unknown. At %s of the GPU, give --time %.1f times what it takes alone.", at, timeMargin/part)
 	}
 }
 

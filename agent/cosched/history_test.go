@@ -52,6 +52,7 @@ func TestTheFilterSizesFromHistory(t *testing.T) {
 		"they disagree":        {"one_gpu: auto", asksOneGPU, []float64{10, 10, 30}, "gpu:a:1", "different amounts"},
 		"another script":       {"one_gpu: auto", asksOneGPU + `script = "#!/bin/sh\nother"`, three, "gpu:a:1", "not been measured"},
 		"--no-requeue":         {"one_gpu: auto", asksOneGPU + "requeue = 0", three, "gpu:a:1", "may not be requeued"},
+		"a deadline":           {"one_gpu: auto", asksOneGPU + `spank_job_env = { [0] = "COTENANT_CLIENT_DEADLINE=yes" }`, three, "gpu:a:1", "--deadline"},
 		"srun":                 {"one_gpu: auto", asksOneGPU + `script = ""`, three, "gpu:a:1", ""},
 		"two GPUs":             {"one_gpu: auto", `tres_per_node = "gres/gpu:2"`, three, "gpu:2", ""},
 		"no way back in a QOS": {"one_gpu: auto", asksOneGPU + `qos = "two"`, three, "gpu:a:1", "would not let it have all"},

@@ -26,6 +26,7 @@ type sweep struct {
 	id        profile.Identity
 	needs     sweepNeeds
 	resized   map[uint32]bool // the records that have those needs; nil once all have
+	given     map[int]bool    // the counts that its tasks have had from us
 	notBefore time.Time
 	due       bool // a task has ended or the demand has changed since it was looked at
 }
@@ -44,7 +45,7 @@ func (l *learner) noteSweep(run share.Run) {
 		return
 	}
 	if l.sweeps[id.Array] == nil {
-		l.sweeps[id.Array] = &sweep{}
+		l.sweeps[id.Array] = &sweep{given: map[int]bool{}}
 	}
 	s := l.sweeps[id.Array]
 	s.id, s.due = profile.Identity{UID: id.UID, Array: id.Array, Work: id.Work}, true
@@ -89,6 +90,7 @@ func (l *learner) resizeSweeps(ctx context.Context, pressure float64, demandChan
 			s.needs, s.resized = needs, map[uint32]bool{}
 		}
 		l.sweepCalls.spend()
+		l.sweepCalls.spend()
 		batches, err := l.Slurm.Unstarted(ctx, array)
 		if err == nil {
 			err = l.resizeAll(ctx, s, batches)
@@ -114,7 +116,7 @@ func (l *learner) resizeAll(ctx context.Context, s *sweep, batches []slurm.Batch
 		if !l.sweepCalls.has(1) {
 			return nil
 		}
-		if err := l.resize(ctx, tasks, s.needs); err != nil {
+		if err := l.resize(ctx, s, tasks); err != nil {
 			return err
 		}
 		s.resized[tasks.JobID] = true
@@ -136,9 +138,10 @@ func countFor(work slurm.MarkedWork, memory share.Memory, needs sweepNeeds) int 
 	}
 }
 
-func (l *learner) resize(ctx context.Context, tasks slurm.Batch, needs sweepNeeds) error {
-	work := tasks.Marks.Work
-	if work.GPUMemory == 0 || work.PerGPU == 0 {
+func (l *learner) resize(ctx context.Context, s *sweep, tasks slurm.Batch) error {
+	work, needs, has := tasks.Marks.Work, s.needs, tasks.Shards+tasks.MPS
+	setByHand := has != work.Count && !s.given[has]
+	if work.GPUMemory == 0 || work.PerGPU == 0 || setByHand {
 		return nil
 	}
 	memory := share.Memory{Free: work.GPUMemory, ContextReserve: uint64(l.Config.Memory.ContextReserve)}
@@ -154,9 +157,10 @@ func (l *learner) resize(ctx context.Context, tasks slurm.Batch, needs sweepNeed
 		count %= work.PerGPU
 		changes = []string{tasks.OnTrial(count, memory.Limit(count, work.PerGPU))}
 	}
-	if work.By == share.ByTrial && count == work.TrialCount || work.By != share.ByTrial && count == tasks.Shards+tasks.MPS && len(changes) == 1 {
+	if work.By == share.ByTrial && count == work.TrialCount || work.By != share.ByTrial && count == has && len(changes) == 1 {
 		return nil
 	}
+	s.given[count] = true
 	for _, ids := range tasks.IDs {
 		l.sweepCalls.spend()
 		if err := l.changeTasks(ctx, tasks, ids, changes); err != nil {

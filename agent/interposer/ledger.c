@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "interposer.h"
 
@@ -71,26 +72,42 @@ static const char *size_text(char text[32], uint64_t bytes)
 // musl lacks it, and its programs must still start.
 #pragma weak on_exit
 
-// A process that ends well has got over any refusal.
-static void note_exit(int status, void *unused)
+// The process that counts in page->stopped_processes. A forked child inherits it, and is not that process.
+static _Atomic pid_t stopped;
+
+static void note_stopped(void)
 {
-	(void)unused;
+	if (atomic_exchange(&stopped, getpid()) != getpid())
+		page->stopped_processes++;
+}
+
+static void note_recovered(void)
+{
+	if (stopped && atomic_exchange(&stopped, 0) == getpid())
+		page->stopped_processes--;
+}
+
+// A process that ends well has got over any refusal. One that fails has not, whatever it allocated since.
+static void note_exit(int status, void *refused_pid)
+{
 	if (status == 0)
-		page->refused_at_launch = 0;
+		note_recovered();
+	else if ((intptr_t)refused_pid == getpid())
+		note_stopped();
 }
 
 // ledger_refuse always returns false. Frameworks free their caches and try again, so a process says it only once.
 bool ledger_refuse(uint64_t needed)
 {
 	page->refusals++;
-	page->refused_at_launch = page->launches + 1;
+	note_stopped();
 	raise_to(&page->largest_refused, needed);
 	char limit[32], total[32];
 	size_text(limit, page->memory_limit);
 	bool reads_alike = strcmp(limit, size_text(total, needed)) == 0;
 	if (!atomic_flag_test_and_set(&refusal_said)) {
 		if (on_exit)
-			on_exit(note_exit, NULL);
+			on_exit(note_exit, (void *)(intptr_t)getpid());
 		say("out of GPU memory: this job's limit is %s (%lu MiB) and it would need %s.%s%.*s", limit,
 		    page->memory_limit >> 20, reads_alike ? "a little more" : total,
 		    page->hint[0] ? " " : "", HINT_BYTES, page->hint);
@@ -117,8 +134,7 @@ static bool claim_for_change(uint64_t bytes, uint64_t *needed)
 {
 	ledger_begin_change();
 	if (claim(bytes, false, needed)) {
-		if (page->refused_at_launch)
-			page->refused_at_launch = 0;
+		note_recovered();
 		return true;
 	}
 	ledger_end_change();

@@ -140,7 +140,7 @@ struct page {
 	word reclaim_counted_at;
 	word left_meter; // it has started a program without the interposer
 	word idle_cards[SLOTS]; // for each process, a bit for each card on which it has no work and will announce any
-	word refused_at_launch; // one more than launches at the last refusal; 0 once an allocation or a clean exit has followed
+	word stopped_processes; // were refused memory, and have failed or not allocated since
 };
 
 #endif

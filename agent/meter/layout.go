@@ -131,7 +131,7 @@ type layout struct {
 	reclaimCountedAt atomic.Uint64
 	leftMeter        atomic.Uint64
 	idleCards        [Slots]atomic.Uint64
-	refusedAtLaunch  atomic.Uint64
+	stoppedProcesses atomic.Uint64
 }
 
 // slotsInUse bounds a search of the slots. Processes of the first release do not count themselves.

@@ -28,7 +28,7 @@ type Reading struct {
 	MemoryExcess           uint64 // the part of MemoryUsed that the driver took by itself: see Measure
 	Refusals               uint64
 	LargestRefused         uint64 // the job's total that a refused allocation would have needed
-	GaveUp                 bool   // no allocation, launch or clean exit has followed the last refusal
+	GaveUp                 bool   // a process was refused memory, and has failed or not allocated since
 }
 
 // Read returns the job's counts, and puts back any setting that the job has overwritten.
@@ -63,7 +63,7 @@ func (p *Page) read(l *layout) Reading {
 		Lost:           duration(l.lostNs.Load()),
 		Refusals:       l.refusals.Load(),
 		LargestRefused: l.largestRefused.Load(),
-		GaveUp:         l.refusedAtLaunch.Load() == l.launches.Load()+1,
+		GaveUp:         l.stoppedProcesses.Load() > 0,
 	}
 	for i := range Buckets {
 		reading.Bursts[i], reading.Gaps[i] = l.bursts[i].Load(), l.gaps[i].Load()

@@ -58,7 +58,7 @@ type Kernels struct {
 	MemoryPeak     uint64 `json:"allocated_peak_bytes"` // counts towards the memory limit
 	Refusals       uint64 `json:"refused_allocations"`
 	LargestRefused uint64 `json:"largest_refused_bytes"` // the total that it would have needed
-	// GaveUp says that after its last refusal it neither allocated nor launched anything, and that process did not end well.
+	// GaveUp says that one of its processes was refused memory, and has failed or not allocated since.
 	GaveUp bool `json:"gave_up,omitempty"`
 }
 

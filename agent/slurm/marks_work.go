@@ -24,6 +24,7 @@ type MarkedWork struct {
 	// The rest is there only for a job whose size we may change.
 	Restartable bool
 	PerGPU      int     // the count of a whole GPU
+	Count       int     // what the filter gave it
 	GPUMemory   uint64  // what is free on the smallest GPU that it can get; 0 if its pending tasks cannot be resized
 	Least       float64 // the smallest share that it may be given
 	// CPUs and HostMiB are what it has with a whole GPU. They are 0 if they do not change with its share.
@@ -43,7 +44,7 @@ func parseWork(text string) MarkedWork {
 	least, _ := strconv.ParseFloat(values["least"], 64)
 	return MarkedWork{
 		ID: values["id"][:min(len(values["id"]), 32)], By: share.Sizer(values["by"][:min(len(values["by"]), 32)]), Most: number("most"),
-		Restartable: values["restart"] != "", PerGPU: number("of"), GPUMemory: uint64(number("gpu_mib")) * share.MiB, Least: least,
+		Restartable: values["restart"] != "", PerGPU: number("of"), Count: number("count"), GPUMemory: uint64(number("gpu_mib")) * share.MiB, Least: least,
 		CPUs: number("cpus"), HostMiB: number("mib"), Limited: values["limited"] != "",
 		TrialCount: number("trial"), TrialMiB: number("trial_mib"),
 	}

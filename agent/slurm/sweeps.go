@@ -21,13 +21,18 @@ type Batch struct {
 	first  int
 }
 
-// Unstarted lists an array's pending tasks, in their order. It leaves out those that were requeued, or that are heading for a restart.
+// Unstarted lists an array's pending tasks, in their order. It leaves out those that were requeued, or may not be.
 func (c Client) Unstarted(ctx context.Context, array string) ([]Batch, error) {
 	rows, err := c.listQueue(ctx, "--array", "--states=PENDING", "--jobs="+array)
 	if err != nil {
 		return nil, err
 	}
-	return batchesOf(array, rows), nil
+	fixed := map[string]bool{}
+	err = c.eachRow(ctx, []string{"JobID", "Requeue"}, []string{"--states=PENDING", "--jobs=" + array}, func(row fields) error {
+		fixed[strings.TrimSpace(row["JobID"])] = strings.TrimSpace(row["Requeue"]) == "0"
+		return nil
+	})
+	return batchesOf(array, slices.DeleteFunc(rows, func(row Queued) bool { return fixed[fmt.Sprint(row.JobID)] })), err
 }
 
 func batchesOf(array string, rows []Queued) (batches []Batch) {

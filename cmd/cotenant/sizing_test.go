@@ -8,6 +8,13 @@ import (
 	"cotenant/cmd/fleet/fleettest"
 )
 
+func TestAJobThatRanOutOfMemoryIsNotReportedIdle(t *testing.T) {
+	run := quarterRun(1, share.Timeslice, 0)
+	run.Outcome, run.Usage.Kernels = share.Failed, &share.Kernels{Refusals: 1, LargestRefused: 30 * share.GiB}
+	fleettest.NewHost(t).Node("n1", run)
+	printed(t, "report 1 --json", `"idle": false`)
+}
+
 func TestSizingSeparatesADryRunFromWhatWasDone(t *testing.T) {
 	onTrial := func(id uint32, gib float64) share.Run {
 		run := fleettest.Run(fleettest.Spec{ID: id, Length: time.Hour, Busy: 0.1, MemoryGiB: gib})

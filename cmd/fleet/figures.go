@@ -44,7 +44,8 @@ func (j Job) Figures() Figures {
 	if usage.GPUBusy != nil {
 		figures.Busy = &usage.GPUBusy.Mean
 		launched := slices.ContainsFunc(j.Runs, func(run share.Run) bool { return orZero(run.Usage.Kernels).Launches > 0 })
-		if usage.GPUBusy.Peak > 0 || launched {
+		stopped := slices.ContainsFunc(j.Runs, func(run share.Run) bool { return run.RanOutOfMemory() }) // It never came to its work.
+		if usage.GPUBusy.Peak > 0 || launched || stopped {
 			figures.Idle = new(false)
 		} else if j.Complete() && j.Elapsed != nil && advice.Covers(usage.GPUBusy, *j.MeasuredSeconds()) {
 			// The slack that Covers gives a short run may be most of it.

@@ -212,7 +212,7 @@ func (r Report) drawFacts(s *text.Screen) {
 	s.Line("%s%s", label(s, "Owner"), cmp.Or(strings.Join(owner, ", "), "unknown"))
 	s.Line("%s%s", label(s, "Ran"), cmp.Or(strings.Join(when, " "), "unknown"))
 	if r.Sizing.Restarts > 0 {
-		s.Line("%sthis was start %d of its script, since a smaller share had proved too small", label(s, "Restarted"), r.Sizing.Restarts+1)
+		s.Line("%sthis was start %d of its script, since a smaller share seemed too small", label(s, "Restarted"), r.Sizing.Restarts+1)
 	}
 	if r.Sizing.AddedSeconds > 0 {
 		s.Paragraph(label(s, "Time limit"), advice.DescribeExtension(r.Sizing)+".")

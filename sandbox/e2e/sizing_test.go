@@ -7,8 +7,8 @@ import (
 
 const oneGPUAuto = "policies=[{partition: gpu, one_gpu: auto}]"
 
-// lightJob reads its memory from a file, which is no part of what a job is known by.
-const lightJob = "gpuload --gap=95ms alloc=$(cat memory) busy=2s >/dev/null"
+// lightJob depends on files, which are no part of what a job is known by.
+const lightJob = "if [ -e body.$SLURM_JOB_ID ]; then . ./body.$SLURM_JOB_ID; else gpuload --gap=95ms alloc=$(cat memory) busy=2s >/dev/null; fi"
 
 func (r *rig) wantShards(job string, shards, restart int) {
 	r.t.Helper()
@@ -33,16 +33,17 @@ func (r *rig) learnLight() {
 
 func TestASweepLearnsFromItselfAndLosesNoTask(t *testing.T) {
 	r := start(t, set(oneGPUAuto))
-	array := r.submit("--requeue --gres=gpu:1 --array=1-4 --hold",
+	array := r.submit("--requeue --gres=gpu:1 --array=1-6 --hold",
 		`gpuload --gap=95ms alloc=$((SLURM_ARRAY_TASK_ID == 4 ? 30 : 4))G busy=2s >/dev/null`)
-	// Naming task 3 gives it a record of its own, as backfill and steering do.
-	r.sh("scontrol update JobId=%[1]s_3 Comment=apart && scontrol release %[1]s_[1-2]", array)
+	// Naming task 3 gives it a record of its own, as backfill and steering do. The last two must be left alone.
+	r.sh(`for change in "3 Comment=apart" "5 Requeue=0" "6 Gres=shard:3"; do scontrol update JobId=%s_$change || exit; done`, array)
+	r.sh("scontrol release %s_[1-2]", array)
 	r.await("smaller tasks", func() bool {
-		return !strings.Contains(r.sh("squeue --noheader --states=PENDING --Format=tres-per-node"), ":8")
+		return strings.Count(r.sh("squeue --noheader --states=PENDING --Format=tres-per-node"), "1") == 2
 	})
-	r.sh("scontrol release %s_[3-4]", array)
+	r.sh("scontrol release %s_[3-6]", array)
 	r.awaitEmptyQueue()
-	for task, want := range map[string][2]int{"_1": {8, 0}, "_3": {1, 0}, "_4": {8, 1}} {
+	for task, want := range map[string][2]int{"_1": {8, 0}, "_3": {1, 0}, "_4": {8, 1}, "_5": {8, 0}, "_6": {3, 0}} {
 		r.wantShards(array+task, want[0], want[1])
 	}
 	if states := r.sh("squeue --noheader --states=all --format=%%T --jobs=%s | sort -u", array); states != "COMPLETED" {
@@ -71,12 +72,49 @@ func TestAShrunkJobThatOutgrowsItsShareIsNotShrunkAgain(t *testing.T) {
 	r.wantShards(job, 8, 0)
 }
 
+func TestNoJobIsLostToItsShare(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, set(oneGPUAuto), slurmConf("DefCpuPerGPU=8"))
+	r.learnLight()
+	cases := []struct {
+		options, body   string
+		shards, restart int
+		job             string
+	}{
+		{body: "gpuload alloc=20G; gpuload alloc=1G busy=100ms", shards: 8, restart: 1},
+		{body: "gpuload alloc=1G touch=up wait=gone busy=100ms & gpuload wait=up alloc=20G; touch gone; wait", shards: 8, restart: 1},
+		{body: "gpuload fill busy=100ms", shards: 1},
+		{options: "--time=1", body: "gpuload alloc=20G || sleep 200", shards: 8, restart: 1},
+		{body: "srun --cpus-per-task=4 true", shards: 8, restart: 1},
+		{options: "-n2", body: "srun --gpu-bind=closest gpuload info && srun --gpu-bind=map_gpu:0 gpuload info", shards: 1},
+		{options: "-n2 --gpu-bind=single:1", body: "srun gpuload info", shards: 1},
+		{options: "--time=5 --deadline=now+1hour", body: "true", shards: 8},
+	}
+	for i, c := range cases { // All are sized before any has changed the history.
+		cases[i].job = r.submit("--hold --requeue --gres=gpu:1 "+c.options, lightJob)
+		r.write("body."+cases[i].job, c.body)
+	}
+	r.refused("scontrol update Requeue=0 JobId=" + cases[0].job)
+	for _, c := range cases {
+		r.sh("scontrol release %s", c.job)
+	}
+	for _, c := range cases {
+		r.finish(c.job, "COMPLETED")
+		r.wantShards(c.job, c.shards, c.restart)
+	}
+}
+
 func TestAShrunkJobNeedsNoAgent(t *testing.T) {
 	onlyIfThorough(t)
 	r := start(t, set(oneGPUAuto, "agent_wait=2s"))
 	r.learnLight()
-	r.sh("cotenant-sandbox agent kill")
-	r.want(r.finish(r.submit("--requeue --gres=gpu:1", lightJob), "COMPLETED"), "goes back to the queue for 100% of a GPU")
+	hides := r.submit("--requeue --gres=gpu:1 --hold", lightJob)
+	r.sh("echo 'gpuload touch=up wait=down alloc=20G; echo done' >body.%[1]s; scontrol release %[1]s", hides)
+	r.awaitFiles("up")
+	r.sh("cotenant-sandbox agent kill; touch down")
+	late := r.submit("--requeue --gres=gpu:1", lightJob)
+	r.want(r.finish(hides, "COMPLETED"), "it starts again with 100% of a GPU")
+	r.want(r.finish(late, "COMPLETED"), "goes back to the queue for 100% of a GPU")
 }
 
 func TestADryRunChangesNoJob(t *testing.T) {

@@ -6,6 +6,8 @@ import (
 
 	"cotenant/agent/api"
 	"cotenant/agent/config/site"
+	"cotenant/agent/jobdir"
+	"cotenant/agent/meter"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 )
@@ -48,10 +50,13 @@ func (s step) withoutAgent(settings site.Settings) (hasAll, sentBack bool) {
 	return false, true
 }
 
-// awaitScriptEnd is for a script that failed while the agent did not answer. Only the agent could
-// tell whether it ran out of memory, so if it stays away the job is taken to have.
+// awaitScriptEnd is for a script that ended while the agent did not answer. If it failed or hid a
+// shortage of memory, and the agent stays away, its share is taken to have been too small.
 func (s step) awaitScriptEnd() api.Reply {
 	const growthTimeout = 45 * time.Second
+	if !s.request.Failed && !meter.GaveUp(jobdir.For(s.runDir, s.request.JobID).Meter()) {
+		return api.Reply{}
+	}
 	settings := site.Load(site.Path())
 	for deadline := time.Now().Add(settings.AgentWait); time.Now().Before(deadline); time.Sleep(time.Second) {
 		if reply, err := s.ask(context.Background(), growthTimeout); err == nil {
@@ -59,7 +64,7 @@ func (s step) awaitScriptEnd() api.Reply {
 		}
 	}
 	if _, sentBack := s.withoutAgent(settings); sentBack {
-		return api.Reply{Lines: []string{"the script failed while the agent on this node was down. In case its share was too small, it starts again with 100% of a GPU."}}
+		return api.Reply{Lines: []string{"the script failed, or ran out of GPU memory, while the agent on this node was down. In case its share was too small, it starts again with 100% of a GPU."}}
 	}
 	return api.Reply{}
 }

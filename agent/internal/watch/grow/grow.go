@@ -42,6 +42,7 @@ type watched struct {
 	job     *roster.Job
 	limit   uint64
 	tracker growth.Tracker
+	stall   stall
 
 	// While warned is set, deadline belongs to the task that gives the warning, and otherwise to the observer.
 	warned   atomic.Bool
@@ -58,6 +59,7 @@ func (w Watcher) Watch(j *roster.Job) watch.Observer {
 }
 
 func (w *watched) observe(ctx context.Context, o *watch.Observation) {
+	w.watchForStall(ctx, o)
 	if o.Sample.GPUMemory == nil {
 		return
 	}

@@ -28,10 +28,10 @@ func (w Watcher) ScriptEnded(ctx context.Context, j *roster.Job) {
 		w.restartLarger(ctx, j, neededBy(run))
 	case run.HasNote(share.NoteNeighbourFault):
 		w.GiveBackGPU(ctx, j, "a neighbour's fault reached it")
-	case j.Page() == nil:
-		w.GiveBackGPU(ctx, j, "it failed, and without the interposer it is not known whether it ran out of GPU memory")
 	case j.Dir.IsRestartable() && w.ranOutOfHostMemory(ctx, j, run):
 		w.restartSized(ctx, j, "it ran out of host memory", 0)
+	default: // A share can fail a job in ways that leave no trace, as by a step's own time limit or its count of CPUs.
+		w.GiveBackGPU(ctx, j, "it failed, perhaps for that reason")
 	}
 }
 
@@ -98,7 +98,7 @@ func (w Watcher) restartSized(ctx context.Context, j *roster.Job, why string, ne
 		j.Note(share.NoteResized, "the job's share was too small (%s). It starts again at its old size, since Slurm refused a larger one: %v.", why, err)
 		return
 	}
-	j.Note(share.NoteResized, "the job's share was too small (%s), so its script starts again with %s of a GPU.",
+	j.Note(share.NoteResized, "the job's share is taken to be too small (%s), so its script starts again with %s of a GPU.",
 		why, share.FormatPercent(float64(count)/float64(job.Marks.Work.PerGPU)))
 }
 
