@@ -76,6 +76,10 @@ func TestNoJobIsLostToItsShare(t *testing.T) {
 	onlyIfThorough(t)
 	r := start(t, set(oneGPUAuto), slurmConf("DefCpuPerGPU=8"))
 	r.learnLight()
+	urgent := r.submit("--requeue --gres=gpu:1 --time=5 --deadline=now+1hour", lightJob)
+	r.finish(urgent, "COMPLETED")
+	r.wantShards(urgent, 8, 0)
+
 	cases := []struct {
 		options, body   string
 		shards, restart int
@@ -88,7 +92,6 @@ func TestNoJobIsLostToItsShare(t *testing.T) {
 		{body: "srun --cpus-per-task=4 true", shards: 8, restart: 1},
 		{options: "-n2", body: "srun --gpu-bind=closest gpuload info && srun --gpu-bind=map_gpu:0 gpuload info", shards: 1},
 		{options: "-n2 --gpu-bind=single:1", body: "srun gpuload info", shards: 1},
-		{options: "--time=5 --deadline=now+1hour", body: "true", shards: 8},
 	}
 	for i, c := range cases { // All are sized before any has changed the history.
 		cases[i].job = r.submit("--hold --requeue --gres=gpu:1 "+c.options, lightJob)
