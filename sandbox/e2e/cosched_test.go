@@ -57,7 +57,7 @@ func (r *rig) excluded(job string) []string {
 
 func TestAutoShareLearns(t *testing.T) {
 	r := start(t, set("mps.accept_shared_faults=true", "mps.one_user_per_node=true"))
-	const run = "echo %s >phases; srun -J train --gpu-share=auto sh -c 'gpuload --gap=40ms $(cat phases)'"
+	const run = "echo %s >phases; srun -J train --gpu-share=auto sh -c 'gpuload --gap=150ms $(cat phases)'"
 	r.want(r.sh(run, "alloc=6G busy=2s"), "cotenant: --gpu-share=auto chose --gres=shard:8", "no earlier run")
 	r.awaitProfile("work", "peaked at 6")
 
@@ -186,7 +186,7 @@ func TestSteeringStrandsNoJob(t *testing.T) {
 
 func TestCoschedulerLearnsFromAccounting(t *testing.T) {
 	r := start(t, func(o *cluster.Options) { o.Accounting, o.NoCoscheduler = true, true })
-	const train = "srun -J train --gpu-share=auto gpuload --gap=40ms alloc=12G busy=1s"
+	const train = "srun -J train --gpu-share=auto gpuload --gap=150ms alloc=12G busy=1s"
 	r.want(r.sh(train), "co-scheduler", "has not run")
 	r.await("the summary", func() bool { return strings.HasPrefix(r.sh("sacct -nPX -j 1 -o AdminComment"), "cotenant1(") })
 

@@ -8,7 +8,7 @@ import (
 const oneGPUAuto = "policies=[{partition: gpu, one_gpu: auto}]"
 
 // lightJob depends on files, which are no part of what a job is known by.
-const lightJob = "if [ -e body.$SLURM_JOB_ID ]; then . ./body.$SLURM_JOB_ID; else gpuload --gap=95ms alloc=$(cat memory) busy=2s >/dev/null; fi"
+const lightJob = "if [ -e body.$SLURM_JOB_ID ]; then . ./body.$SLURM_JOB_ID; else gpuload --gap=150ms alloc=$(cat memory) busy=2s >/dev/null; fi"
 
 func (r *rig) wantShards(job string, shards, restart int) {
 	r.t.Helper()
@@ -34,7 +34,7 @@ func (r *rig) learnLight() {
 func TestASweepLearnsFromItselfAndLosesNoTask(t *testing.T) {
 	r := start(t, set(oneGPUAuto))
 	array := r.submit("--requeue --gres=gpu:1 --array=1-6 --hold",
-		`gpuload --gap=95ms alloc=$((SLURM_ARRAY_TASK_ID == 4 ? 30 : 4))G busy=2s >/dev/null`)
+		`gpuload --gap=150ms alloc=$((SLURM_ARRAY_TASK_ID == 4 ? 30 : 4))G busy=2s >/dev/null`)
 	// Naming task 3 gives it a record of its own, as backfill and steering do. The last two must be left alone.
 	r.sh(`for change in "3 Comment=apart" "5 Requeue=0" "6 Gres=shard:3"; do scontrol update JobId=%s_$change || exit; done`, array)
 	r.sh("scontrol release %s_[1-2]", array)
