@@ -138,6 +138,11 @@ func TestExplainNamesTheTrueObstacle(t *testing.T) {
 		},
 		"closed partitions": {elsewhere("AllowGroups=daemon", "RootOnly=YES", "Hidden=YES"), "explain 9", some("--gpu-share=37.5%"), some("--partition")},
 		"many partitions":   {elsewhere("", "", "", ""), "explain 9", some("--partition=p0", "--gpu-share=37.5%"), nil},
-		"no estimate":       {cluster{Nodes: []node{full}, Jobs: asking("shard:2", job{"StartTime": inAYear})}, "explain 9", nil, some("estimate")},
+		"no start at all":   {cluster{Nodes: []node{free}, Jobs: asking("shard:9", job{"StartTime": inAnHour()})}, "explain 9", some("never start"), some("estimate")},
+		"sent back": {
+			cluster{Nodes: []node{free}, Jobs: asking("shard:2", job{"Reason": "None", "RestartCnt": "1", "EligibleTime": inAnHour()})},
+			"explain 9", some("gone back to the queue"), some("there is room"),
+		},
+		"no estimate": {cluster{Nodes: []node{full}, Jobs: asking("shard:2", job{"StartTime": inAYear})}, "explain 9", nil, some("estimate")},
 	})
 }

@@ -30,6 +30,11 @@ func TestARefusedJobsReasonComesThroughSlurm(t *testing.T) {
 	}
 }
 
+func TestARequeuedJobsReportSaysSo(t *testing.T) {
+	dump := fleettest.NewHost(t).Write("dump", "JobID|State|ElapsedRaw|AllocTRES\n1|REQUEUED|0|gres/shard=7\n")
+	lacks(t, printed(t, "report 1 --from "+dump, "went back to the queue"), "no summary")
+}
+
 func TestAJobThatCannotRunIsNotShownRunning(t *testing.T) {
 	c := twoOfThree()
 	c.Jobs[0]["State"], c.Jobs[2]["Comment"] = "SUSPENDED", "[cotenant: waiting for room for a MIG instance on n1]"

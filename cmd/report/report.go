@@ -156,6 +156,11 @@ func (r Report) Draw(s *text.Screen) {
 		return
 	}
 	r.drawHoldings(s)
+	if r.State == "REQUEUED" && len(r.Runs) == 0 && r.SacctBusy == nil {
+		s.Paragraph(label(s, "Requeued"), text.Clean(fmt.Sprintf("It went back to the queue, and Slurm has no figures of this start. "+
+			"If cotenant sent it back, its output says why. `cotenant explain %s` says when it starts again.", r.DisplayID)))
+		return
+	}
 	if r.Waiting != "" {
 		s.Paragraph(label(s, "Waiting"), text.Clean(fmt.Sprintf("Slurm calls it running, but it is %s. `cotenant explain %s` says what would start now.", r.Waiting, r.DisplayID)))
 		return

@@ -44,6 +44,7 @@ func TestWithTheAgentDown(t *testing.T) {
 	r.want(output, "cotenant: the agent on this node is down")
 	r.wantNot(output, "began")
 	r.refused("srun --gres=shard:2 true", "cotenant: the agent on this node is down")
+	r.want(r.sh("cotenant avail"), "agent is down there")
 
 	// With neither a grant nor a devices cgroup, Slurm's index leads a job to the emulator's other GPU.
 	r.needCgroups()

@@ -144,7 +144,9 @@ func describeQuota(q slurm.Quota) string {
 		slurm.PerJob: "for a job", slurm.PerNode: "on a node", slurm.PerUser: "for each user", slurm.PerAccount: "for each account", slurm.PerGroup: total,
 	}[q.Scope]
 	sentence := fmt.Sprintf("%s allows %s %s", owner, amountOf(q, q.Most), scope)
-	if q.Used > 0 {
+	if q.Used > 0 && (q.TRES == slurm.Jobs || q.TRES == slurm.Submitted) {
+		sentence += fmt.Sprintf(", with %d already", q.Used)
+	} else if q.Used > 0 {
 		sentence += ", with " + amountOf(q, q.Used) + " in use"
 	}
 	return sentence

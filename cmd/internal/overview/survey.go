@@ -113,7 +113,7 @@ func (s survey) verdict(job *slurm.Listed, need needs) (cause Cause, reason stri
 	}
 	switch {
 	case s.largeEnough < need.nodes:
-		return TooLarge, fmt.Sprintf("%s, with %s, and too few nodes that it may use have that even when empty. It will never start as it is", wants, need.describeHost())
+		return TooLarge, fmt.Sprintf("%s, with %s, and too few nodes that it may use have that even when empty. %s", wants, need.describeHost(), never)
 	case s.hasRoom(need):
 		return s.despiteRoom(job)
 	case len(s.ready)+len(s.kept) >= need.nodes:

@@ -50,12 +50,15 @@ func WaitsForMIG(job *slurm.Listed) bool {
 // unknownStart is how far off an estimate stands for none: Slurm takes a job with no time limit to run for a year.
 const unknownStart = 300 * 24 * time.Hour
 
+const never = "It will never start as it is"
+
 // Why explains a job that is pending, or that WaitsForMIG. excluded is its --exclude.
 func (o *Overview) Why(job *slurm.Listed, asker Asker, excluded string) Wait {
 	// The job is in the queue already, and another in its place would add none.
 	asker.Quotas = slices.DeleteFunc(slices.Clone(asker.Quotas), func(q slurm.Quota) bool { return q.TRES == slurm.Submitted })
 	w, hasRoom := o.whyAlone(job, asker, excluded)
-	if job.Pending() && job.Start.After(o.Now) && job.Start.Sub(o.Now) < unknownStart || w.Cause == BeginTime && job.Start.After(o.Now) {
+	isTelling := (job.Start.Sub(o.Now) < unknownStart || w.Cause == BeginTime) && !strings.Contains(w.Reason, never)
+	if job.Pending() && job.Start.After(o.Now) && isTelling {
 		w.ExpectedStart = &job.Start
 	}
 	leader, _, isPart := strings.Cut(job.DisplayID, "+")
@@ -179,6 +182,8 @@ func (o *Overview) byOwnTerms(job *slurm.Listed) (Cause, string) {
 		return Dependency, "it will never start, since a job that it depends on has ended in another way: " + job.Dependency
 	case reason == "BeginTime" && job.Marks.HeldUntil.After(o.Now):
 		return BeginTime, "cotenant is choosing a node for it, which takes a few seconds"
+	case job.Restart > 0 && job.Eligible.After(o.Now) && (reason == "None" || reason == "BeginTime"):
+		return BeginTime, "it has gone back to the queue, and tries again at " + text.Time(job.Eligible) + ". If cotenant sent it back, its output says why"
 	case reason == "BeginTime":
 		return BeginTime, "it may not start before " + text.Time(job.Eligible)
 	case reason == "JobArrayTaskLimit":
@@ -233,7 +238,7 @@ func byKnownLimit(need needs, own []*group) (Cause, string) {
 		reason += ", and this job asks for " + amountOf(q, asked)
 	}
 	if asked > q.Most || q.Scope == slurm.AtLeast {
-		return Limit, reason + ". It will never start as it is"
+		return Limit, reason + ". " + never
 	}
 	return Limit, reason + ". It can start when enough of those jobs have ended"
 }
