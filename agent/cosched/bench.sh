@@ -1,5 +1,5 @@
 #!/bin/bash
-# Measures the co-scheduler on a real Slurm with emulated GPUs. docs/coscheduler.md has the method.
+# Measures the co-scheduler on a real Slurm with emulated GPUs. docs/benchmarks.md has the method.
 #
 #   bench.sh packing   the same workload on stock Slurm, at its first submission, and at its second
 #   bench.sh queue     one pass over 10,000 pending jobs

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Measures how MIG jobs fare in Slurm's queue, on a real Slurm with emulated GPUs. docs/mig.md has the method.
+# Measures how MIG jobs fare in Slurm's queue, on a real Slurm with emulated GPUs. docs/benchmarks.md has the method.
 #
 #   bench.sh backlog   the compute at work, and the requeues, under a backlog of mixed jobs
 #   bench.sh cancel    how many jobs run that are cancelled just as they are sent back
