@@ -133,7 +133,7 @@ func (r *rig) checkAvail() (offered int, faults []string) {
 			} `json:"gpu_types"`
 		}
 	}
-	const givenOutTwice = "a GPU that has shares"
+	const givenOutTwice, cautious = "a GPU that has shares", "surely free beside their GPU"
 	settle := func() {
 		r.await("the nodes' word on the last job", func() bool {
 			if r.sh("squeue -h -t completing") != "" {
@@ -141,7 +141,9 @@ func (r *rig) checkAvail() (offered int, faults []string) {
 			}
 			avail.Partitions = nil
 			r.fromLogin(&avail, "avail")
-			return !slices.ContainsFunc(avail.Notes, func(note string) bool { return !strings.Contains(note, givenOutTwice) })
+			return !slices.ContainsFunc(avail.Notes, func(note string) bool {
+				return !strings.Contains(note, givenOutTwice) && !strings.Contains(note, cautious)
+			})
 		})
 	}
 	starts := func(options string) bool {
@@ -160,7 +162,7 @@ func (r *rig) checkAvail() (offered int, faults []string) {
 			faults = append(faults, c.Option+" did not start:\n"+state)
 		}
 	}
-	if more := fmt.Sprintf("--gres=shard:%.0f", room.Largest*8+1); room.Largest < 1 && starts(more) {
+	if more := fmt.Sprintf("--gres=shard:%.0f", room.Largest*8+1); room.Largest < 1 && !strings.Contains(state, cautious) && starts(more) {
 		faults = append(faults, more+" started too:\n"+state)
 	}
 	if room.Whole == "" && starts("--gres=gpu:1") {
