@@ -44,16 +44,22 @@ demo: deps
 bench-neighbour: all
 	@sandbox/demo.sh 30
 
-# make lint vets the code. The race detector needs a build of its own, in which optimising SQLite would take a minute.
+# make lint vets the code.
 test:
 	@.ci/deps --test
 	@.ci/fetch-nvidia
 	@$(MAKE) --no-print-directory -s -j2
-	$(GO) test -vet=off -count=1 -timeout $(TEST_TIMEOUT) $$($(GO) list ./... | grep -Ev '/sandbox/e2e|/agent/(node|internal/watch)$$')
-	CGO_CFLAGS="$(CGO_CFLAGS) -O0" $(GO) test -vet=off -count=1 -race ./agent/node ./agent/internal/watch
+	@$(MAKE) --no-print-directory -j2 -k --output-sync test-units test-races
 	$(GO) test -vet=off -count=1 -timeout $(TEST_TIMEOUT) -parallel $(CLUSTERS_AT_ONCE) ./sandbox/e2e
 
-.PHONY: test-thorough
+.PHONY: test-units test-races test-thorough
+test-units:
+	$(GO) test -vet=off -count=1 -timeout $(TEST_TIMEOUT) $$($(GO) list ./... | grep -Ev '/sandbox/e2e|/agent/(node|internal/watch)$$')
+
+# The race detector needs a build of its own, in which optimising SQLite would take a minute.
+test-races:
+	CGO_CFLAGS="$(CGO_CFLAGS) -O0" $(GO) test -vet=off -count=1 -race ./agent/node ./agent/internal/watch
+
 test-thorough:
 	@COTENANT_THOROUGH=1 $(MAKE) --no-print-directory test TEST_TIMEOUT=1h
 

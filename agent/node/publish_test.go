@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -20,6 +21,8 @@ import (
 
 // comments is slurmctld's AdminComment of each job, and how often a node has asked to change it.
 type comments struct {
+	turn sync.Mutex // The test holds it, except while time passes.
+
 	text  map[uint32]string
 	calls map[uint32]int
 	total int
@@ -28,11 +31,15 @@ type comments struct {
 }
 
 func (c *comments) CountGPUNodes(context.Context) (int, error) {
+	c.turn.Lock()
+	defer c.turn.Unlock()
 	c.counts++
 	return c.nodes, nil
 }
 
 func (c *comments) EditAdminComment(_ context.Context, job share.Job, edit func(string) string) error {
+	c.turn.Lock()
+	defer c.turn.Unlock()
 	c.text[job.JobID] = edit(c.text[job.JobID])
 	c.calls[job.JobID]++
 	c.total++
@@ -46,6 +53,8 @@ func withLiveFigures(t *testing.T, cfg config.Config, test func(slurm *comments,
 		log.SetOutput(io.Discard)
 		node := roster.New("n1", "", []*roster.Card{{Device: &gpu.Device{UUID: "GPU-a"}}}, cfg, log)
 		slurm := &comments{text: map[uint32]string{}, calls: map[uint32]int{}}
+		slurm.turn.Lock()
+		defer slurm.turn.Unlock()
 		go publish.NewLive(node, slurm).Run(t.Context())
 		test(slurm, func(id uint32) func() {
 			j, err := node.NewJob(share.Run{Job: share.Job{Key: share.Key{JobID: id}}, Node: "n1", Allocations: []share.Allocation{{GPUUUID: "GPU-a"}}})
@@ -56,6 +65,8 @@ func withLiveFigures(t *testing.T, cfg config.Config, test func(slurm *comments,
 			node.Add(j)
 			return func() { node.Remove(j) }
 		}, func(length time.Duration) {
+			slurm.turn.Unlock()
+			defer slurm.turn.Lock()
 			time.Sleep(length)
 			synctest.Wait()
 		})
