@@ -52,6 +52,10 @@ func (r *runningJobs) list(ctx context.Context) map[uint32]*slurm.Listed {
 
 // add passes on one of sacct's records.
 func (r *runningJobs) add(ctx context.Context, record *slurm.Record, runs []share.Run) {
+	// slurmdbd makes a stand-in for a job whose first step it hears of before its start.
+	if record.State == "PENDING" && !record.Start.IsZero() && r.list(ctx)[record.JobID] != nil {
+		return
+	}
 	started := !record.Start.IsZero() && record.State != "PENDING"
 	r.hadRecords = r.hadRecords || started && !mayRunAgain(record.State)
 	if started && record.End.IsZero() {
