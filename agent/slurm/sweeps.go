@@ -27,8 +27,9 @@ func (c Client) Unstarted(ctx context.Context, array string) ([]Batch, error) {
 	if err != nil {
 		return nil, err
 	}
+	// Without --array, squeue folds the tasks that have records of their own into the array's row.
 	fixed := map[string]bool{}
-	err = c.eachRow(ctx, []string{"JobID", "Requeue"}, []string{"--states=PENDING", "--jobs=" + array}, func(row fields) error {
+	err = c.eachRow(ctx, []string{"JobID", "Requeue"}, []string{"--array", "--states=PENDING", "--jobs=" + array}, func(row fields) error {
 		fixed[strings.TrimSpace(row["JobID"])] = strings.TrimSpace(row["Requeue"]) == "0"
 		return nil
 	})

@@ -39,7 +39,7 @@ func TestASweepLearnsFromItselfAndLosesNoTask(t *testing.T) {
 	r.sh(`for change in "3 Comment=apart" "5 Requeue=0" "6 Gres=shard:3"; do scontrol update JobId=%s_$change || exit; done`, array)
 	r.sh("scontrol release %s_[1-2]", array)
 	r.await("smaller tasks", func() bool {
-		return strings.Count(r.sh("squeue --noheader --states=PENDING --Format=tres-per-node"), "1") == 2
+		return strings.Count(r.sh("squeue --array --noheader --states=PENDING --Format=tres-per-node"), "1") == 2
 	})
 	r.sh("scontrol release %s_[3-6]", array)
 	r.awaitEmptyQueue()
@@ -89,7 +89,7 @@ func TestNoJobIsLostToItsShare(t *testing.T) {
 		{body: "gpuload alloc=1G touch=up wait=gone busy=100ms & gpuload wait=up alloc=20G; touch gone; wait", shards: 8, restart: 1},
 		{body: "gpuload fill busy=100ms", shards: 1},
 		{options: "--time=1", body: "gpuload alloc=20G || sleep 200", shards: 8, restart: 1},
-		{body: "srun --cpus-per-task=4 true", shards: 8, restart: 1},
+		{options: "--time=1", body: "srun --cpus-per-task=4 true", shards: 8, restart: 1},
 		{options: "-n2", body: "srun --gpu-bind=closest gpuload info && srun --gpu-bind=map_gpu:0 gpuload info", shards: 1},
 		{options: "-n2 --gpu-bind=single:1", body: "srun gpuload info", shards: 1},
 	}

@@ -39,6 +39,7 @@ func TestASiteLearnsWhatItWouldGain(t *testing.T) {
 		return r.sh("sacctmgr -nP show cluster format=Cluster") + "_" + name + "_table"
 	}
 	changes := fmt.Sprintf(`set @t = unix_timestamp() - 25 * %[1]d;
+		delete from tres_table where name in ("gpumem", "gpuutil");
 		insert into tres_table (creation_time, id, type, name) values (1, %[2]d, "gres", "gpumem"), (1, %[3]d, "gres", "gpuutil");
 		update %[4]s set admin_comment = null, time_submit = @t, time_eligible = @t, time_start = @t, time_end = @t + 20 * %[1]d;
 		update %[5]s set time_start = @t, time_end = @t + %[1]d, tres_usage_in_tot = "%[2]d=1073741824,%[3]d=20" where id_step = 0;

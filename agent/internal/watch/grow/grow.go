@@ -39,6 +39,7 @@ type Watcher struct {
 
 type watched struct {
 	Watcher
+	shrunk  bool // It asked for a whole GPU.
 	job     *roster.Job
 	limit   uint64
 	tracker growth.Tracker
@@ -55,7 +56,7 @@ func (w Watcher) Watch(j *roster.Job) watch.Observer {
 	if limit == nil || !j.HoldsShare() || j.IsGuest() {
 		return nil
 	}
-	return (&watched{Watcher: w, job: j, limit: *limit, deadline: j.Deadline}).observe
+	return (&watched{Watcher: w, job: j, limit: *limit, deadline: j.Deadline, shrunk: j.Record().Sizing.By == share.ByHistory}).observe
 }
 
 func (w *watched) observe(ctx context.Context, o *watch.Observation) {

@@ -1,11 +1,13 @@
 package grow
 
 import (
+	"cmp"
 	"context"
 	"time"
 
 	"cotenant/agent/internal/roster"
 	"cotenant/agent/internal/watch"
+	"cotenant/agent/share"
 )
 
 const (
@@ -15,33 +17,39 @@ const (
 	lastChance = 5 * time.Second
 )
 
-// stall follows a job whose script does not end after a shortage, as when a parent waits for a dead worker.
+// stall follows a job whose script does not end after a shortage, as when a parent waits for a dead worker,
+// or a step for more CPUs than the share came with.
 type stall struct {
 	launches  uint64
+	gaveUp    bool
 	since     time.Time
 	notBefore time.Time
 }
 
 func (w *watched) watchForStall(ctx context.Context, o *watch.Observation) {
 	j, s, now := w.job, &w.stall, o.Sample.Time
-	if o.Kernels == nil || !o.Kernels.GaveUp {
-		s.since = time.Time{}
-		return
+	kernels := cmp.Or(o.Kernels, &share.Kernels{})
+	if s.since.IsZero() || s.launches != kernels.Launches || s.gaveUp != kernels.GaveUp {
+		s.launches, s.gaveUp, s.since = kernels.Launches, kernels.GaveUp, now
 	}
-	if s.since.IsZero() || s.launches != o.Kernels.Launches {
-		s.launches, s.since = o.Kernels.Launches, now
+	if !s.gaveUp && !w.shrunk {
+		return
 	}
 	sizing, margin := j.Record().Sizing, max(lastChance, 2*j.Settings.SampleInterval)
 	isStalled := now.Sub(s.since) >= stalledAfter
 	nearsLimit := sizing.AskedSeconds > 0 && (now.Sub(j.Start)+margin).Seconds() >= sizing.AskedSeconds+sizing.AddedSeconds
-	if !isStalled && !nearsLimit || now.Before(s.notBefore) || !j.Dir.IsRestartable() {
+	why, due := "it ran out of GPU memory, and did not end", isStalled || nearsLimit
+	if !s.gaveUp { // It may be at work on its CPUs, so it has all of its time.
+		why, due = "it reached its time limit with its GPU idle", nearsLimit && (isStalled || s.launches == 0)
+	}
+	if !due || now.Before(s.notBefore) || !j.Dir.IsRestartable() {
 		return
 	}
 	s.notBefore = now.Add(stalledAfter)
 	w.Node.Tasks.Go(func() {
 		defer w.Node.Lock(j.JobID)()
 		if j.Stage() == roster.Running && !j.Requeued {
-			w.restartSized(ctx, j, "it ran out of GPU memory, and did not end", neededBy(j.Record()))
+			w.restartSized(ctx, j, why, neededBy(j.Record()))
 		}
 	})
 }
