@@ -110,12 +110,12 @@ func (r *Relay) change(apply func()) {
 // listenTo leaves the watch below 0 if it fails. The guest is then held, since the owner could not call it off.
 func (r *Relay) listenTo(o *owner) { o.watch, _ = r.bell.Watch(o.page) }
 
-// AddOwner puts a job before the guest. place is the GPU's in the page's Settings.Cards.
+// AddOwner puts a job before the guest. place is the GPU's in the page's Settings.Cards. What an earlier
+// agent told it is left to lapse, since that guest may hold memory and not have been picked up yet.
 func (r *Relay) AddOwner(page *meter.Page, place int) {
 	r.change(func() {
 		o := owner{page: page, place: place}
 		r.listenTo(&o)
-		_, _ = page.Meet(place, meter.Company{}) // An earlier agent may have told of a guest that has gone since.
 		r.owners = append(r.owners, o)
 	})
 }
