@@ -148,8 +148,8 @@ func TestAnInstanceThatIsInUse(t *testing.T) {
 	r.wantNothingLeft()
 }
 
-// churn runs mixed jobs through the GPUs, calling disturb until they have all ended.
-func (r *rig) churn(count int, disturb func()) {
+// churn runs mixed jobs through the GPUs, calling disturb until they have all ended, and then calm.
+func (r *rig) churn(count int, disturb, calm func()) {
 	profiles := map[int][]string{1: {"1g.10gb"}, 2: {"2g.20gb"}, 4: {"3g.40gb", "4g.40gb"}}
 	random, shards := rand.New(rand.NewPCG(1, 2)), map[string]int{}
 	for range count {
@@ -164,7 +164,7 @@ func (r *rig) churn(count int, disturb func()) {
 			return left < before
 		})
 	}
-	disturb()
+	calm()
 	var rows []struct {
 		JobID int `json:"job_id"`
 	}
@@ -183,7 +183,7 @@ func (r *rig) churn(count int, disturb func()) {
 }
 
 func TestChurn(t *testing.T) {
-	start(t, set("mode=mig"), slurmConf("MinJobAge=3600")).churn(size(40, 200), func() {})
+	start(t, set("mode=mig"), slurmConf("MinJobAge=3600")).churn(size(40, 200), func() {}, func() {})
 }
 
 func TestChurnWithCrashes(t *testing.T) {
@@ -201,9 +201,11 @@ func TestChurnWithCrashes(t *testing.T) {
 			must(t, r.StartSlurmd(node))
 		}
 		must(t, r.StartAgents(t.Context()))
-		if r.sh("squeue -h | wc -l") != "0" {
-			arm()
-		}
+		arm()
+	}, func() {
+		// The last jobs' instances are destroyed after the queue is empty, so a kill may still be on its way.
+		must(t, r.machine().KillAtMIGCall(0, emu.Before))
+		r.restartAgents()
 	})
 	if kills < size(8, 16) {
 		t.Errorf("the agent was killed only %d times", kills)
