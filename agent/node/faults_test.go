@@ -12,6 +12,7 @@ import (
 
 	"cotenant/agent/api"
 	"cotenant/agent/internal/roster"
+	"cotenant/agent/jobdir"
 	"cotenant/agent/share"
 	"cotenant/sandbox/emu"
 	"cotenant/sandbox/emu/emutest"
@@ -98,6 +99,24 @@ func TestAHungMPSDaemonHoldsUpNeitherTheStartNorOtherJobs(t *testing.T) {
 	}
 	must(t, os.Remove(dir+"/hang"))
 	r.wantTerms(stuck, before)
+}
+
+func TestAJobThatEndsWhileItsLimitsAreRestoredIsNotCalledUnwatched(t *testing.T) {
+	r := newRig(t, emu.Spec{})
+	id := r.submit(underMPS, shards(plainCard, 2))
+	dir := t.TempDir()
+	script := fmt.Sprintf("#!/bin/sh\ntouch %s/asked\nwhile [ -e %[1]s/hang ]; do sleep 0.02; done\nexec %s \"$@\"\n", dir, r.cfg.MPS.Control)
+	r.restart(func() {
+		r.cfg.MPS.Control, restoreWait = dir+"/control", 10*time.Millisecond
+		must(t, errors.Join(os.WriteFile(dir+"/hang", nil, 0o600), os.WriteFile(r.cfg.MPS.Control, []byte(script), 0o700)))
+	})
+	r.await("the question to the daemon", func() bool { _, err := os.Stat(dir + "/asked"); return err == nil })
+	must(t, errors.Join(jobdir.Ending{JobID: id, Time: time.Now()}.Leave(r.cfg.RunDir), r.dir(id).Remove(), os.Remove(dir+"/hang")))
+	r.end(id)
+	if r.hasLogged("not restored") {
+		t.Error("the job was told that it had run with no limits")
+	}
+	r.wantNothingLeft()
 }
 
 // wantOnlyOneCardOut checks that new jobs run on every card but migCard, and hear the cause there.

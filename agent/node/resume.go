@@ -137,7 +137,7 @@ func (n *Node) restoreLimits(ctx context.Context) {
 		n.roster.Tasks.Go(func() {
 			defer done.Raise()
 			defer unlock()
-			if err := n.establish(ctx, j); err != nil && ctx.Err() == nil {
+			if err := n.establish(ctx, j); err != nil && ctx.Err() == nil && !n.hasMissedEpilog(j) {
 				reportUnrestored(j, err)
 			}
 		})
@@ -160,6 +160,13 @@ func reportUnrestored(j *roster.Job, cause error) {
 		j.Log.WithError(cause).Error("the job's limits were not restored")
 		j.Note(note.Kind, "%s", note.Text)
 	}
+}
+
+// hasMissedEpilog is true of a job that ended while the agent started, and whose folder the hook may be removing.
+func (n *Node) hasMissedEpilog(j *roster.Job) bool {
+	return slices.ContainsFunc(jobdir.Endings(n.roster.RunDir), func(ending jobdir.Ending) bool {
+		return ending.JobID == j.JobID && !j.Start.After(ending.Time)
+	})
 }
 
 func (n *Node) hearMissedEpilogs(ctx context.Context) {
