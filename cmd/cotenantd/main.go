@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"os/exec"
 	"os/signal"
 	"syscall"
 
@@ -40,10 +41,15 @@ func rootCommand() *cobra.Command {
 				return agent.Run(cmd.Context(), configPath, node, logrus.New())
 			}
 			cfg, err := config.Load(configPath)
-			if err == nil {
-				fmt.Fprintf(cmd.OutOrStdout(), "valid: mode %s, observe_only %t, on_agent_down %s\n", cfg.Mode, cfg.ObserveOnly, cfg.OnAgentDown)
+			if err != nil {
+				return err
 			}
-			return err
+			fmt.Fprintf(cmd.OutOrStdout(), "valid: mode %s, observe_only %t, on_agent_down %s\n", cfg.Mode, cfg.ObserveOnly, cfg.OnAgentDown)
+			// This is no error, since the file may be checked on a host that runs no jobs.
+			if _, err := exec.LookPath(cfg.Idle.Command); cfg.Idle.Command != "" && err != nil {
+				cmd.PrintErrf("warning: idle.command cannot be run on this host, and every GPU node needs it: %v\n", err)
+			}
+			return nil
 		},
 	}
 	root.Flags().StringVar(&configPath, "config", site.Path(), "the settings file")
