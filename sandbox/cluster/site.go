@@ -66,12 +66,14 @@ func (c *Cluster) reserve(ctx context.Context) error {
 	if c.ReservedNode == "" {
 		return nil
 	}
-	output, err := c.Command(ctx, "scontrol", "create", "reservation", "ReservationName=course", "Users=bin",
-		"StartTime=now", "Duration=infinite", "Nodes="+c.ReservedNode).CombinedOutput()
-	if err != nil {
-		return fmt.Errorf("reserve %s: %w\n%s", c.ReservedNode, err, output)
+	// Under AccountingStorageEnforce the user needs an association, which reaches slurmctld a little later.
+	if output, err := c.Command(ctx, "sacctmgr", "--immediate", "add", "user", "bin", "account=root").CombinedOutput(); err != nil {
+		return fmt.Errorf("add the user of the reservation: %w\n%s", err, output)
 	}
-	return nil
+	return c.Await(ctx, "slurmctld", func() bool {
+		return c.Command(ctx, "scontrol", "create", "reservation", "ReservationName=course", "Users=bin",
+			"StartTime=now", "Duration=infinite", "Nodes="+c.ReservedNode).Run() == nil
+	})
 }
 
 // PrivateData is the line for slurm.conf and slurmdbd.conf.
