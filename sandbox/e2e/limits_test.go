@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"cotenant/agent/share"
 	"cotenant/sandbox/cluster"
@@ -220,7 +221,7 @@ func TestThePrologTakesAnyFormOfDevice(t *testing.T) {
 }
 
 // Slurm before 23.11.5 could give one GPU out whole and as shards. Here scontrol is made to say so.
-func TestAGPUGivenOutTwice(t *testing.T) {
+func givingGPUsOutTwice(t *testing.T) func(*cluster.Options) {
 	tools, err := os.MkdirTemp("", "slurm")
 	must(t, err)
 	t.Cleanup(func() { os.RemoveAll(tools) })
@@ -228,8 +229,11 @@ func TestAGPUGivenOutTwice(t *testing.T) {
 	must(t, err)
 	wrapper := "#!/bin/sh\n" + scontrol + ` "$@" | sed -u 's/(IDX:1)/(IDX:0)/; s|(0/8,2/8)|(2/8,0/8)|'` + "\n"
 	must(t, exec.Command("sh", "-c", `ln -s /usr/bin/s[aqbi]* /usr/sbin/slurmd "$1" && printf %s "$2" > "$1/scontrol" && chmod 755 "$1/scontrol"`, "sh", tools, wrapper).Run())
+	return set("slurm_bin_dir=" + tools)
+}
 
-	r := start(t, set("slurm_bin_dir="+tools))
+func TestAGPUGivenOutTwice(t *testing.T) {
+	r := start(t, givingGPUsOutTwice(t))
 	orders := []string{"--gres=shard:2", "--gres=gpu:1"}
 	for i := range 2 {
 		first := r.submit(orders[0], fmt.Sprintf("gpuload touch=up%d wait=done%[1]d", i))
@@ -242,6 +246,23 @@ func TestAGPUGivenOutTwice(t *testing.T) {
 		r.finish(first, "COMPLETED")
 		r.want(r.finish(second, "COMPLETED"), "began")
 		slices.Reverse(orders)
+	}
+}
+
+func TestNoPartOfAHeterogeneousJobIsLeftToServeSlurmsPause(t *testing.T) {
+	r := start(t, twoNodes, givingGPUsOutTwice(t))
+	rival := r.submit("--gres=shard:2 -w "+r.NodeNames[0], "gpuload touch=up wait=done")
+	r.awaitFiles("up")
+	r.write("job", "#!/bin/sh\n#SBATCH -n1 --gres=gpu:1 -w "+r.NodeNames[0]+"\n#SBATCH hetjob\n#SBATCH -n1\necho began\n")
+	job := r.sh("%s", "sbatch --parsable -o %j.out job")
+	r.awaitSentBack(job)
+	pauseEnds, err := time.ParseInLocation("2006-01-02T15:04:05", r.field(job, "EligibleTime"), time.Local)
+	must(t, err)
+	r.touch("done")
+	r.finish(rival, "COMPLETED")
+	r.want(r.finish(job, "COMPLETED"), "began")
+	if time.Now().After(pauseEnds) {
+		t.Errorf("the job waited until %v", pauseEnds)
 	}
 }
 
