@@ -136,16 +136,17 @@ func (c occasion) warn(ctx context.Context, job slurm.Job, idle spell) error {
 		message += " If it no longer needs the GPU, please end it: scancel " + job.DisplayID
 	}
 	err := c.Slurm.Notify(ctx, job, "cotenant: "+message)
-	if errors.Is(err, slurm.ErrNoTerminal) {
-		err = c.Slurm.Update(ctx, job.DisplayID, job.Remark(remark))
+	hasNoTerminal := errors.Is(err, slurm.ErrNoTerminal)
+	if err != nil && !hasNoTerminal {
+		return err
 	}
-	if err != nil {
+	if err = c.Slurm.Update(ctx, job.DisplayID, job.Remark(remark)); err != nil && hasNoTerminal {
 		return err
 	}
 	c.warned, c.remarked = time.Now(), true
 	c.record(share.IdleWarned)
 	c.job.Note(share.NoteIdle, "the job was warned that it had not used its GPU for %s.", spoken(c.limits.Warn))
-	return errors.Join(c.Slurm.Update(ctx, job.DisplayID, job.Remark(remark)), c.runCommand(ctx, job, "warn", idle, message))
+	return errors.Join(err, c.runCommand(ctx, job, "warn", idle, message))
 }
 
 func (c occasion) cancel(ctx context.Context, job slurm.Job, idle spell) error {
@@ -189,13 +190,4 @@ func (c occasion) runCommand(ctx context.Context, job slurm.Job, action string, 
 	return nil
 }
 
-func spoken(length time.Duration) string {
-	switch {
-	case length >= 2*time.Hour:
-		return fmt.Sprintf("%.1f h", length.Hours())
-	case length >= 2*time.Minute:
-		return fmt.Sprintf("%.0f min", length.Minutes())
-	default:
-		return fmt.Sprintf("%.0f s", length.Seconds())
-	}
-}
+func spoken(length time.Duration) string { return share.FormatSpan(length.Seconds()) }
