@@ -82,7 +82,7 @@ func checkTypes(f Facts) Finding {
 			untyped = append(untyped, node.Names...)
 		}
 	}
-	if len(untyped) == 0 && f.Version.Before(slurm.Version{23, 11, 5}) {
+	if len(untyped) == 0 && f.Version.GivesGPUsOutTwice() {
 		return warn("Slurm before 23.11.5 can give a GPU out whole and as shares at once. A batch job then goes back to the queue, and srun and salloc fail").
 			cure("Upgrade Slurm, or keep whole GPUs and shares on different nodes. --gpu-share=100%% is safe in place of one GPU.")
 	}
@@ -91,7 +91,7 @@ func checkTypes(f Facts) Finding {
 	}
 	nodes := slurm.JoinHosts(untyped)
 	finding := warn("the GPUs of %.200s have no Type=, so the submit filter cannot tell them from others", nodes)
-	if f.Version.Before(slurm.Version{23, 11, 5}) {
+	if f.Version.GivesGPUsOutTwice() {
 		finding = fail("the GPUs of %.200s have no Type=, so Slurm before 23.11.5 can give one out whole and as shares at once", nodes)
 	}
 	return finding.cure("Give them a Type= in gres.conf and in Gres=. " + runInit)

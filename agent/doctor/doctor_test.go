@@ -295,7 +295,7 @@ func find(report Report, check string) Finding {
 
 // isAboutAnOldSlurm is true of the one warning that no setting cures. The release is that of the plugin under test.
 func (p *patient) isAboutAnOldSlurm(finding Finding) bool {
-	return p.Version.Before(slurm.Version{23, 11, 5}) && finding.Check == "gpu-types" && finding.Status == Warn
+	return p.Version.GivesGPUsOutTwice() && finding.Check == "gpu-types" && finding.Status == Warn
 }
 
 func TestEveryCheckPassesOnAHealthyHost(t *testing.T) {

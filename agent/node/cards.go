@@ -31,7 +31,7 @@ func findCards(ctx context.Context, parts Parts, inventory inventory) (cards []*
 		return nil, nil, err
 	}
 	version, err := inventory.Version(ctx)
-	doubleBooksUntyped := err == nil && version.Before(slurm.Version{23, 11, 5})
+	doubleBooks := err == nil && version.GivesGPUsOutTwice()
 
 	devices := parts.Driver.Devices()
 	for position, gres := range listed {
@@ -47,7 +47,7 @@ func findCards(ctx context.Context, parts Parts, inventory inventory) (cards []*
 		}
 		c := &roster.Card{Device: devices[at], GRES: gres, Position: position}
 		if shared := gres.Counts["shard"]+gres.Counts["mps"] > 0; shared {
-			c.MayBeDoubleBooked = doubleBooksUntyped && gres.Type == ""
+			c.MayBeDoubleBooked = doubleBooks && gres.Type == ""
 			warnOfHazards(c, parts.Log)
 		}
 		cards = append(cards, c)

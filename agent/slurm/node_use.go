@@ -9,6 +9,9 @@ import (
 // ShowsSharesByGPU tells whether a node's GresUsed says how many shards of each GPU are taken.
 func (v Version) ShowsSharesByGPU() bool { return !v.Before(Version{23, 11, 2}) }
 
+// GivesGPUsOutTwice tells whether one GPU can be allocated whole and as shares at once.
+func (v Version) GivesGPUsOutTwice() bool { return v.Before(Version{23, 11, 5}) }
+
 // GPUUse is what slurmctld shows of the use of one GPU.
 type GPUUse struct {
 	Whole bool // a job holds all of it

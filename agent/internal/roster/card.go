@@ -15,7 +15,8 @@ type Card struct {
 	*gpu.Device
 	GRES     slurm.Device
 	Position int // in Slurm's list of the node's GPUs
-	// MayBeDoubleBooked says that this Slurm can give the card out whole and as shares at once.
+	// MayBeDoubleBooked says that this Slurm routinely gives the card out whole and as shares at once, so that
+	// whole-GPU jobs must wait for the agent. With a Type= that is rare, and a hung agent should not hold them all up.
 	MayBeDoubleBooked bool
 
 	// Each of these has one writer, who replaces the whole value, so that readers never wait for the driver.

@@ -11,7 +11,7 @@ import (
 func (o *Overview) doubleBooks() bool {
 	var v slurm.Version
 	_, err := fmt.Sscanf(o.Settings["SLURM_VERSION"], "%d.%d.%d", &v[0], &v[1], &v[2])
-	return err != nil || v.Before(slurm.Version{23, 11, 5})
+	return err != nil || v.GivesGPUsOutTwice()
 }
 
 // socketsOf has a bit for each socket that a GPU's Cores= name.
