@@ -127,6 +127,10 @@ func chooseMode(in Inputs) (choice Choice, advised bool, err error) {
 	case isAuto(in.Asked) && in.Configured == share.MIG:
 		choice.Notice = "this site prefers MIG, but Slurm gave the job a GPU that is not in MIG mode, so it runs under " +
 			string(choice.Mode) + "."
+	case in.Current == share.MPS && isAuto(in.Asked) && isAuto(in.Configured) && !in.MPSIsSafe && in.GRES != "mps":
+		// Neither its owner nor the site has chosen MPS.
+		choice.Notice = "the GPU was already shared through MPS, so the job runs under MPS too. It cannot use idle time beyond its share, " +
+			"and a fault in a job on the same MPS server can end it. To stay apart, ask for --gpu-mode=timeslice."
 	}
 	return choice, advised, nil
 }

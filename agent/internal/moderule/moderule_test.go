@@ -18,7 +18,10 @@ func TestMode(t *testing.T) {
 	}{
 		{auto, auto, "", false, slices, false},
 		{"", "", "", true, mps, false},
-		{auto, auto, mps, false, mps, false},
+		{auto, auto, mps, false, mps, true},
+		{auto, auto, mps, true, mps, false},
+		{auto, mps, mps, false, mps, false},
+		{mps, auto, mps, false, mps, false},
 		{auto, auto, slices, true, slices, false},
 		{auto, mps, "", false, mps, false},
 		{auto, mps, slices, false, slices, true},
