@@ -159,7 +159,7 @@ func parseJob(text, node string) (Job, error) {
 		State: fields["JobState"], Deadline: fields.time("EndTime"), Requeue: fields["Requeue"] == "1",
 		Request: freeText(text, "TresPerNode"), Comment: userComment(text),
 		Excluded: fields["ExcNodeList"], Required: fields["ReqNodeList"],
-		Priority: fields.number("Priority"), Nice: fields.number("Nice"), Limit: parseLimit(fields["TimeLimit"]),
+		Priority: fields.number("Priority"), Nice: fields.number("Nice"), Limit: parseJobLimit(fields["TimeLimit"]),
 		Eligible: fields.time("EligibleTime"), Accrued: fields.time("AccrueTime"), Resumed: fields.time("SuspendTime"),
 		FinishBy: fields.time("Deadline"), Features: fields["Features"], Reservation: fields["Reservation"],
 	}

@@ -48,7 +48,7 @@ func (c Client) ExtendTime(ctx context.Context, job Job, by time.Duration) error
 	text, err := c.run(ctx, "squeue", "--noheader", "--all", "--jobs="+job.WholeID(), "--format=%i %l")
 	for line := range strings.Lines(text) {
 		if id, limit, ok := strings.Cut(strings.TrimSpace(line), " "); ok {
-			part := Job{Limit: parseLimit(limit)}
+			part := Job{Limit: parseJobLimit(limit)}
 			part.DisplayID = id
 			err = errors.Join(err, extend(part))
 		}

@@ -67,3 +67,11 @@ func parseLimit(text string) time.Duration {
 	}
 	return time.Duration(seconds) * time.Second
 }
+
+// parseJobLimit is 0 for the year that stands for no limit, since Slurm shows a longer one as INVALID.
+func parseJobLimit(text string) time.Duration {
+	if limit := parseLimit(text); limit != noLimit {
+		return limit
+	}
+	return 0
+}

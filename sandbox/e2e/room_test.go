@@ -76,6 +76,8 @@ func TestNoRoom(t *testing.T) {
 
 	cancelled := r.submit("--gres=shard:1", "echo began")
 	r.awaitWaiting(cancelled)
+	r.await("the remark", func() bool { return strings.Contains(r.field(cancelled, "Comment"), "waiting for room") })
+	r.wantNot(r.field(cancelled, "TimeLimit"), "INVALID") // which is how Slurm shows more than a year
 	r.sh("scancel %s", cancelled)
 	r.wantNot(r.finish(cancelled, "CANCELLED"), "began")
 
