@@ -225,6 +225,15 @@ var faults = []struct {
 		p.edit("plugstack.conf", "\n", " policies=on\n")
 		withPolicy("partition: whole, one_gpu: 25%")(p)
 	}},
+	{"policies", Warn, "cannot run on whole", func(p *patient) {
+		p.edit("plugstack.conf", "\n", " policies=on\n")
+		p.edit("slurm.conf", "Nodes=g1", "Nodes=ALL")
+		withPolicy("partition: shared, one_gpu: 25%")(p)
+	}},
+	{"policies", Fail, "idle.command", func(p *patient) {
+		withPolicy("partition: shared, idle_warn: 1h")(p)
+		p.Config.Idle.Command = p.path("no-mailer")
+	}},
 	{"policies", Fail, "not in force", func(p *patient) {
 		p.edit("slurm.conf", "=lua", "=throttle")
 		withPolicy("partition: shared, max_share: 25%")(p)

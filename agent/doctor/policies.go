@@ -1,9 +1,11 @@
 package doctor
 
 import (
+	"os/exec"
 	"slices"
 	"strings"
 
+	"cotenant/agent/internal/policy"
 	"cotenant/agent/setup"
 	"cotenant/agent/slurm"
 )
@@ -35,19 +37,50 @@ func checkPolicies(f Facts) Finding {
 	if names := f.unsharedPolicyPartitions(); len(names) > 0 {
 		return warn("one_gpu has no effect in %s, where no GPU is shared", some(names)).cure("Give those nodes shards: " + runInit)
 	}
+	if nodes := f.unsharedPolicyNodes(); len(nodes) > 0 {
+		return warn("jobs that one_gpu turns into shares cannot run on %.200s, so they may wait while those GPUs are idle", slurm.JoinHosts(nodes)).
+			cure("Give those nodes shards, or keep the policy to a partition of the nodes that have them.")
+	}
+	if _, err := exec.LookPath(f.Config.Idle.Command); err != nil && f.Config.Idle.Command != "" && f.onGPUNode() {
+		return fail("idle.command cannot be run: %v", err).cure("Install the program on every GPU node, or correct its path in %s.", f.ConfigPath)
+	}
 	return ok("%d, and Slurm knows every name in them", len(policies))
+}
+
+// oneGPUPartitions are those that a policy names to give shares in place of one GPU.
+func (f *Facts) oneGPUPartitions() []slurm.ConfPartition {
+	return slices.DeleteFunc(slices.Clone(f.Conf.Partitions), func(partition slurm.ConfPartition) bool {
+		return !slices.ContainsFunc(f.Config.Policies, func(p policy.Policy) bool {
+			return (p.OneGPU.IsShare() || p.OneGPU.Auto) && slurm.HasFold(p.Partition, partition.Name)
+		})
+	})
 }
 
 func (f *Facts) unsharedPolicyPartitions() []string {
 	var names []string
-	for _, partition := range f.Conf.Partitions {
-		for _, p := range f.Config.Policies {
-			if (p.OneGPU.IsShare() || p.OneGPU.Auto) && slurm.HasFold(p.Partition, partition.Name) && len(f.sharedGRES(partition.Nodes...)) == 0 {
-				names = append(names, partition.Name)
-			}
+	for _, partition := range f.oneGPUPartitions() {
+		if len(f.sharedGRES(partition.Nodes...)) == 0 {
+			names = append(names, partition.Name)
 		}
 	}
-	return slices.Compact(names)
+	return names
+}
+
+// unsharedPolicyNodes have GPUs and no shares, in a partition whose requests for one GPU become shares.
+func (f *Facts) unsharedPolicyNodes() []string {
+	underPolicy := map[string]bool{}
+	for _, partition := range f.oneGPUPartitions() {
+		for _, name := range partition.Nodes {
+			underPolicy[name] = true
+		}
+	}
+	var names []string
+	for _, node := range f.Conf.Nodes {
+		if node.Count("gpu") > 0 && node.Count("shard", "mps") == 0 {
+			names = append(names, slices.DeleteFunc(slices.Clone(node.Names), func(name string) bool { return !underPolicy[name] })...)
+		}
+	}
+	return names
 }
 
 func checkSiteRule(f Facts) Finding {
