@@ -88,6 +88,20 @@ func TestReportSaysWhyAJobWasSlow(t *testing.T) {
 	}
 }
 
+func TestJobsWithNoNameOfTheirOwnAreNotCompared(t *testing.T) {
+	var rows []string
+	for id, name := range []string{"wrap", "train", "wrap", "train"} {
+		run := fleettest.Run(fleettest.Spec{ID: uint32(id + 1), Shards: 2, Offset: time.Duration(id) * 2 * time.Hour, Length: time.Hour, Busy: 0.5})
+		run.Name = name
+		rows = append(rows, fleettest.Row(run))
+	}
+	fleettest.NewHost(t).Sacct(rows...)
+	printed(t, "report 4", "of this name")
+	if out := printed(t, "report 3"); strings.Contains(out, "of this name") {
+		t.Errorf("two jobs of --wrap need not be alike:\n%s", out)
+	}
+}
+
 func TestAnArrayHasOneReport(t *testing.T) {
 	var rows []string
 	for task := range 8 {

@@ -80,7 +80,8 @@ func (s *Source) neighboursOf(ctx context.Context, job Job) []Job {
 }
 
 func (s *Source) earlierThan(ctx context.Context, job Job) []Job {
-	if job.User == "" || job.Name == "" {
+	// Slurm gives these names to jobs that have none, whatever they run.
+	if job.User == "" || slices.Contains([]string{"", "wrap", "sbatch", "interactive", "bash", "sh"}, string(job.Name)) {
 		return nil
 	}
 	filter := Filter{Users: []string{string(job.User)}, Name: string(job.Name), Since: job.Start.AddDate(0, 0, -earlierDays), Until: job.Start.Add(time.Second)}
