@@ -88,6 +88,7 @@ gpus: []
 
 # Who shares: see docs/policies.md. An entry matches by partition, qos or account, and later entries win.
 # After a change, run `cotenant filter-table` on slurmctld's host and reload the agents.
+# The first one_gpu also needs `cotenant init`, which adds policies=on to plugstack.conf.
 policies: []
 #  - partition: class  # a name or a list; with qos or account beside it, all must match
 #    one_gpu: 25%      # what a request for one GPU gets: whole, a percentage, or GPU memory such as 20G;

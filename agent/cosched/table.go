@@ -55,7 +55,7 @@ func (p policy) table(profiles map[profile.Key]Known, o conditions) string {
 func (p policy) row(known Known, o conditions) []string {
 	size := known.Size(p.model, o.Pressure)
 	if known.CPUs > 0 {
-		size.Reason += fmt.Sprintf("; CPUs needed to keep the GPU fed: %d", known.CPUs)
+		size.Reason += fmt.Sprintf("; the number of CPUs that keeps its GPU busy is %d", known.CPUs)
 	}
 	var row []string
 	if known.Level.IsSameJob() { // Rounding up would cost a job at the edge of a count one shard more.

@@ -80,7 +80,7 @@ func TestAutoSizes(t *testing.T) {
 		"another user's": {[]share.Run{ranAs("train", 0.1, func(run *share.Run) { run.UID = 8 })}, conditions{}, "", []string{"shard:a:8 "}},
 		"by memory":      {[]share.Run{ranAs("train", 0.1)}, conditions{}, "", []string{"shard:a:2 cpus=2 mem=8000", "peaked at 10"}},
 		"by compute":     {[]share.Run{ranAs("train", 1)}, conditions{}, "", []string{"shard:a:8 "}},
-		"under pressure": {[]share.Run{ranAs("train", 1)}, conditions{Outlook: outlook.Outlook{Pressure: 1}}, "", []string{"shard:a:2 ", "demand forecast at 100%"}},
+		"under pressure": {[]share.Run{ranAs("train", 1)}, conditions{Outlook: outlook.Outlook{Pressure: 1}}, "", []string{"shard:a:2 ", "100% of the GPUs are forecast"}},
 		"a similar name": {[]share.Run{ranAs(odd, 0.1)}, conditions{}, "name = " + filter.Quote(strings.Replace(odd, "12", "3", 1)), []string{"shard:a:8 ", "no earlier run"}},
 		"an odd name":    {[]share.Run{ranAs(odd, 0.1)}, conditions{}, "name = " + filter.Quote(odd), []string{"shard:a:2 "}},
 		"by command": {
@@ -90,7 +90,7 @@ func TestAutoSizes(t *testing.T) {
 		"the user's others":    {[]share.Run{ranAs("a", 0.1), ranAs("b", 0.1), ranAs("c", 0.1)}, conditions{}, "", []string{"shard:a:8 ", "no earlier run"}},
 		"more than a GPU has":  {[]share.Run{ranAs("train", 0.1, outOfMemory)}, conditions{}, "", []string{"shard:a:8 ", "ran out of GPU memory"}},
 		"a MIG size holds it":  {[]share.Run{ranAs("train", 0.1)}, conditions{}, `tres_per_node = "gres/shard:m"`, []string{"shard:m:4 "}},
-		"hungry for CPUs":      {[]share.Run{ranAs("train", 0.1, needs(6))}, conditions{}, "", []string{"shard:a:2 cpus=6", "GPU fed: 6"}},
+		"hungry for CPUs":      {[]share.Run{ranAs("train", 0.1, needs(6))}, conditions{}, "", []string{"shard:a:2 cpus=6", "GPU busy is 6"}},
 		"frugal with CPUs":     {[]share.Run{ranAs("train", 1, needs(1))}, conditions{}, "", []string{"shard:a:8 cpus=1"}},
 		"more CPUs than exist": {[]share.Run{ranAs("train", 0.1, needs(40))}, conditions{}, "", []string{"cpus=15"}},
 		"the owner's CPUs":     {[]share.Run{ranAs("train", 0.1, needs(6))}, conditions{}, "cpus_per_task = 3", []string{"cpus=3"}},

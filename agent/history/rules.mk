@@ -1,4 +1,4 @@
-# The figures in docs/accounting.md.
+# The figures in docs/benchmarks.md.
 .PHONY: bench-db
 bench-db:
 	$(GO) test -run '^$$' -bench 'Year|Writes' -timeout 30m ./db

@@ -44,7 +44,7 @@ func (s Summary) Caveats() []string {
 	count(t.UnsizedJobs-s.untimedRuns, "job", "had a share of unknown size, and added no hours (--shards-per-gpu gives the size).")
 	count(s.Prospect.UnsizedRuns, "run", "had a GPU of unknown size, and could not be judged for a share (--gpu-memory gives the size).")
 	count(s.Sharing.UnplacedRuns, "share job", "had no record of which GPU was used, and added nothing to the saving.")
-	count(s.Sharing.UntimedRuns, "run", "in a share had no measure of the time lost to neighbours, as under observe_only. The saving may be too high, and the harm too low.")
+	count(s.Sharing.UntimedRuns, "run", "in a share had no measure of the time lost to neighbours, as under observe_only or with no kernel run. The saving may be too high, and the harm too low.")
 	count(s.IncompleteJobs, "job", "lacked the record of one or more nodes.")
 	count(s.UnreadableRows, "row", "could not be read.")
 	say(len(s.UnpricedTypes) > 0, "The cost leaves out GPUs of type %s: a --price with no type covers them.", strings.Join(s.UnpricedTypes, ", "))

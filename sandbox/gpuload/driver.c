@@ -92,7 +92,7 @@ static void load_driver(void)
 {
 	void *library = dlopen("libcuda.so.1", RTLD_NOW);
 	if (!library)
-		die(EXIT_CUDA, "no CUDA driver (%s): run on a GPU node or in the sandbox", dlerror());
+		die(EXIT_CUDA, "no CUDA driver (%s): run it on a GPU node, or with srun or sbatch in the sandbox", dlerror());
 	get_address *get = dlsym(library, "cuGetProcAddress_v2");
 	if (!get)
 		die(EXIT_CUDA, "the driver is older than CUDA 12: version 525 or later is needed");

@@ -1,4 +1,4 @@
-// Command migbench prints the figures of docs/mig.md, and fails if one misses its
+// Command migbench prints the figures of docs/benchmarks.md, and fails if one misses its
 // target. None of them is measured on a GPU.
 package main
 

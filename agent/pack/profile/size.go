@@ -57,7 +57,7 @@ func (p Profile) size(pressure float64) Size {
 	size.Share = cmp.Or(p.Compute, min(p.Use.Busy*demandMargin, 1)) / (1 + yield*pressure)
 	size.Reason = fmt.Sprintf("%s kept the GPU busy %.0f%% of the time and %s", p.source(), 100*p.Use.Busy, memory)
 	if pressure >= 0.05 {
-		size.Reason += fmt.Sprintf("; its share for compute is cut, with demand forecast at %.0f%% of the GPUs", 100*pressure)
+		size.Reason += fmt.Sprintf("; it gets less compute, since %.0f%% of the GPUs are forecast to be in demand", 100*pressure)
 	}
 	return size
 }

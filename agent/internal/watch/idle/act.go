@@ -41,7 +41,7 @@ func (c occasion) act(ctx context.Context, here spell) {
 		err = c.take(ctx, job, idle)
 	}
 	if err != nil && ctx.Err() == nil {
-		j.Log.WithError(err).Warn("the policy for idle jobs was not applied")
+		j.Log.WithError(err).Warn("the policy for idle jobs was not applied in full")
 	}
 	if err != nil {
 		c.lookAt = time.Now().Add(max(retryInterval(c.limits), 5*time.Second))
