@@ -114,9 +114,11 @@ static bool is_requeued(void)
 	return access(path_in(path, escort.folder, "requeued"), F_OK) == 0;
 }
 
+/* slurm_requeue2 reports any call that got no answer as an unexpected message. */
 static bool slurm_is_away(int error)
 {
-	return (error >= SLURM_COMMUNICATIONS_CONNECTION_ERROR && error <= SLURM_COMMUNICATIONS_SHUTDOWN_ERROR) ||
+	return error == SLURM_UNEXPECTED_MSG_ERROR ||
+	       (error >= SLURM_COMMUNICATIONS_CONNECTION_ERROR && error <= SLURM_COMMUNICATIONS_SHUTDOWN_ERROR) ||
 	       (error >= SLURMCTLD_COMMUNICATIONS_CONNECTION_ERROR && error <= SLURMCTLD_COMMUNICATIONS_SHUTDOWN_ERROR) ||
 	       error == SLURM_PROTOCOL_SOCKET_IMPL_TIMEOUT || error == SLURM_PROTOCOL_SOCKET_ZERO_BYTES_SENT ||
 	       error == ESLURM_IN_STANDBY_MODE || error == EAGAIN || error == ECONNREFUSED;
