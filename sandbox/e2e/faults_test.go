@@ -210,6 +210,16 @@ func TestSlurmctldAway(t *testing.T) {
 	})
 }
 
+// withoutSlurmctld keeps it away after meanwhile has returned, for longer than three calls to it take to fail.
+func (r *rig) withoutSlurmctld(meanwhile func()) {
+	r.t.Helper()
+	must(r.t, r.Signal("slurmctld", syscall.SIGTERM))
+	meanwhile()
+	r.sh("! squeue && ! squeue && ! squeue")
+	must(r.t, r.StartController(r.t.Context()))
+	r.sh("scontrol reconfigure") // or it takes a minute to ask the node for its GPUs
+}
+
 func TestABadMPSDaemon(t *testing.T) {
 	t.Run("dead", func(t *testing.T) {
 		r := start(t, set("mode=mps"))

@@ -144,6 +144,24 @@ func TestAGuestGoesWithoutTheAgent(t *testing.T) {
 	r.wantNothingLeft()
 }
 
+func TestAGuestThatIsSentAwayWhileSlurmctldIsDownComesBack(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, oneGPU, withGuests)
+	owner := r.submit("--gres=gpu:1", "gpuload touch=up wait=take alloc=78G touch=taken wait=done")
+	r.awaitFiles("up")
+	guest := r.guest()
+	r.withoutSlurmctld(func() {
+		r.touch("take")
+		r.awaitFiles("taken")
+	})
+	r.awaitRequeue(guest, share.MemoryTaken)
+	r.touch("done")
+	r.finish(owner, "COMPLETED")
+	r.touch(guest + ".done")
+	r.hurryGuests()
+	r.finish(guest, "COMPLETED")
+}
+
 func TestAGuestWithoutTheInterposerIsHeld(t *testing.T) {
 	onlyIfThorough(t)
 	r := start(t, oneGPU, withGuests)
@@ -279,6 +297,14 @@ gpuload alloc=10G touch=task$SLURM_ARRAY_TASK_ID busy-until=go & wait $! && echo
 	takeAll()
 	r.awaitEmptyQueue()
 	r.refused("ls again", "No such file")
+
+	// One that is turned away as it arrives gives up its slot too.
+	full := r.submit("--gres=gpu:1", "gpuload alloc=78G touch=full wait=emptied")
+	r.awaitFiles("full")
+	told, _ := r.try("salloc --gpu-guest=11G sh -c 'srun true; while squeue -h -t R -j $SLURM_JOB_ID | grep -q .; do sleep 0.2; done'")
+	r.want(told, "this guest job ends", "revoked")
+	r.touch("emptied")
+	r.finish(full, "COMPLETED")
 
 	cancelled := r.guest()
 	r.sh("scancel %s", cancelled)

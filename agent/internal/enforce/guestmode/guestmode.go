@@ -30,6 +30,7 @@ type Controller interface {
 	Settings(ctx context.Context) (map[string]string, error)
 	Update(ctx context.Context, displayID string, changes ...string) error
 	ExtendTime(ctx context.Context, job slurm.Job, by time.Duration) error
+	Notify(ctx context.Context, job slurm.Job, message string) error
 	Cancel(ctx context.Context, job slurm.Job) error
 	Hold(ctx context.Context, job slurm.Job) error
 }
@@ -99,6 +100,9 @@ func (e *Enforcer) Acquire(ctx context.Context, j *roster.Job, grant *share.Gran
 	}
 	grant.Refusal = farewell(j, why)
 	recordDeparture(j, why)
+	if !j.Batch {
+		time.AfterFunc(timeToBeTold, func() { e.cancel(context.WithoutCancel(ctx), j) })
+	}
 	return j.Dir.OrderToLeave(why, 0, grant.Refusal)
 }
 

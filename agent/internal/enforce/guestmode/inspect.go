@@ -19,6 +19,8 @@ const (
 	inspectInterval = 250 * time.Millisecond
 	// secondLook follows a suspicion, and spaces the looks at a guest that is leaving.
 	secondLook = 50 * time.Millisecond
+	// timeToBeTold lets the step of an srun that is turned away say why, and end the job by itself.
+	timeToBeTold = 5 * time.Second
 )
 
 // inspectLoop renews a guest's lease only after the driver has shown that it may stay.
@@ -47,15 +49,21 @@ func (e *Enforcer) revoke(ctx context.Context, h *host, v *visit) {
 		return
 	}
 	v.revoked = true
-	e.node.Tasks.Go(func() {
-		job, err := e.slurm.Job(ctx, v.job.JobID, e.node.Name)
-		if err == nil && job.State == "RUNNING" {
-			err = e.slurm.Cancel(ctx, job)
-		}
-		if err != nil {
-			v.job.Log.WithError(err).Warn("the guest keeps its slot until its owner ends the job")
-		}
-	})
+	e.node.Tasks.Go(func() { e.cancel(ctx, v.job) })
+}
+
+func (e *Enforcer) cancel(ctx context.Context, j *roster.Job) {
+	if j.Stage() == roster.Ending {
+		return
+	}
+	job, err := e.slurm.Job(ctx, j.JobID, e.node.Name)
+	if err == nil && job.State == "RUNNING" {
+		_ = e.slurm.Notify(ctx, job, "cotenant: "+farewell(j, j.Dir.Departure())) // It may have no step that could have told it.
+		err = e.slurm.Cancel(ctx, job)
+	}
+	if err != nil {
+		j.Log.WithError(err).Warn("the guest keeps its slot until its owner ends the job")
+	}
 }
 
 // judge acts on a list of the card's processes, and returns when the next is due. footprint is the guest's from just before.
