@@ -95,6 +95,7 @@ local function size_gpus(request, partitions, site)
 		share:apply(site)
 		return share
 	end
+	Share.mark_options(request)
 	request.options.interposer, request.options.alone = nil, nil -- a whole-GPU job may turn its meter off, and keep guests away
 	if next(request.options) then
 		request:check_share()

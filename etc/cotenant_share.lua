@@ -194,24 +194,24 @@ function Share:explain()
 	return sentences[1] and table.concat(sentences, " ")
 end
 
--- Returns the options as share.Options has them. srun brings them to only one node or component unchanged.
-local function describe_options(options)
-	local words = {}
+-- Marks the job with its options, as share.Options has them, if a node may admit it without them. srun brings
+-- them to only one node or component unchanged, and a job of salloc may be found before its first step.
+function Share.mark_options(request, is_part)
+	local job, options, words = request.job, request.options, {}
 	for _, key in ipairs({ "mode", "limit", "grow", "interposer", "alone" }) do
 		words[#words + 1] = options[key] and key .. "=" .. (key == "grow" and "on" or options[key]:gsub(" ", ""))
 	end
-	return table.concat(words, " ")
+	if is_part or words[1] and (blank(job.script) or request:allows_several_nodes() or (given(job.num_tasks, slurm.NO_VAL) or 1) > 1) then
+		auto.mark(job, "options", table.concat(words, " "))
+	end
 end
 
 function Share:accepted(job)
-	local line, terms, place, options = self:explain(), self.terms, self.place, describe_options(self.request.options)
+	local line, terms, place = self:explain(), self.terms, self.place
 	if line then
 		slurm.log_user("cotenant: %s", line)
 	end
-	if (job.het_job_offset or slurm.NO_VAL) ~= slurm.NO_VAL
-		or options ~= "" and (self.request:allows_several_nodes() or (given(job.num_tasks, slurm.NO_VAL) or 1) > 1) then
-		auto.mark(job, "options", options)
-	end
+	Share.mark_options(self.request, (job.het_job_offset or slurm.NO_VAL) ~= slurm.NO_VAL)
 	if (terms.mode or terms.limit) and not place.partitions[2] then -- for a node whose own settings lack the policy
 		auto.mark(job, "policy", ("mode=%s limit=%g in=%s/%s/%s"):format(terms.mode or "-", terms.limit or 0, place.partitions[1], place.qos, place.account))
 	end

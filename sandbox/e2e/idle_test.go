@@ -5,7 +5,14 @@ import (
 	"testing"
 
 	"cotenant/agent/share"
+	"cotenant/sandbox/cluster"
 )
+
+func TestAnAllocationThatIsFoundBeforeItsFirstStepKeepsItsOptions(t *testing.T) {
+	r := start(t, noCoscheduler, set("policies=[{partition: gpu, idle_warn: 4s}]"))
+	r.want(r.sh(`salloc --gres=shard:2 --gpu-mode=mps sh -c 'until grep -q admitted %s; do sleep 0.1; done; srun printenv COTENANT_MODE'`,
+		r.Log(cluster.AgentName(r.NodeNames[0]))), "\nmps")
+}
 
 func TestIdleHoldersAreWarnedAndCancelled(t *testing.T) {
 	r := start(t, twoNodes, withAccounting, noCoscheduler, set("policies=[{partition: gpu, idle_warn: 4s, idle_cancel: 8s}]"))
