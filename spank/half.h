@@ -43,7 +43,7 @@ enum record_kind {
 	RECORD_NUMBERED = 'n',
 	RECORD_OTHER_DEVICE = 'o',
 	RECORD_CPU = 'c',
-	RECORD_WAITING = 'w', /* instead of a grant: the GPU has no room yet, and this says why */
+	RECORD_WAITING = 'w', /* instead of an answer: the GPU has no room yet, or slurmctld is away, and this says which */
 	RECORD_GATHER = 'a',  /* a word of the command that waits until every node has room */
 };
 

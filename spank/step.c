@@ -288,6 +288,13 @@ void step_task_exited(spank_t spank)
 
 	if (!sent_away && record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL) && !step.gathers) {
 		char *answer = call_agent(step.run_dir, new_call("step_end", step.daemon), step_end_timeout());
+
+		/* The job may have to start again, and the step could not report its end without slurmctld either. */
+		while (record_find(answer, RECORD_WAITING)) {
+			free(answer);
+			sleep(1);
+			answer = call_agent(step.run_dir, new_call("step_end", step.daemon), step_end_timeout());
+		}
 		const char *lines = answer;
 
 		if (!answer && step.batch && getpid() == step.daemon && job_has_file("restartable"))

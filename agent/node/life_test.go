@@ -252,7 +252,7 @@ func TestWhatGrowingTellsTheJob(t *testing.T) {
 			r.slurm.fail(failing, errors.New("denied"))
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
-			lines := r.stepEnd(ctx, api.Caller{}, api.Request{JobID: id, Batch: true, Failed: true})
+			lines := r.stepEnd(ctx, api.Caller{}, api.Request{JobID: id, Batch: true, Failed: true}).Lines
 			if len(lines) != 1 || !strings.Contains(lines[0], want) {
 				t.Error(lines)
 			}

@@ -116,7 +116,7 @@ func (n *Node) Handle(ctx context.Context, caller api.Caller, request api.Reques
 	case api.TaskStart:
 		n.taskStart(request)
 	case api.StepEnd:
-		reply.Lines = n.stepEnd(ctx, caller, request)
+		reply = n.stepEnd(ctx, caller, request)
 	case api.Status:
 		reply.Status = new(n.statusFor(ctx, caller))
 	case api.OwnGrant:

@@ -10,7 +10,9 @@ import (
 
 	"cotenant/agent/api"
 	"cotenant/agent/internal/policy"
+	"cotenant/agent/internal/watch"
 	"cotenant/agent/internal/watch/extend"
+	"cotenant/agent/internal/watch/grow"
 	"cotenant/agent/share"
 	"cotenant/agent/slurm"
 	"cotenant/sandbox/emu"
@@ -76,7 +78,7 @@ func TestAShareThatProvesTooSmall(t *testing.T) {
 			r.slurm.fail(c.failing, errors.New("denied"))
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
-			said := strings.Join(r.stepEnd(ctx, api.Caller{}, api.Request{JobID: id, Batch: true, Failed: !c.succeeds}), "\n")
+			said := strings.Join(r.stepEnd(ctx, api.Caller{}, api.Request{JobID: id, Batch: true, Failed: !c.succeeds}).Lines, "\n")
 			if restarted := r.slurm.count("Requeue") > 0; restarted != c.restarts || !strings.Contains(said, c.says) {
 				t.Errorf("restarted: %v, and told %q", restarted, said)
 			}
@@ -122,5 +124,57 @@ func TestLostTimeIsAddedToTheLimit(t *testing.T) {
 				t.Errorf("%v s were added, the limit is %v, and the notes %v", added, limit, r.record(id).Notes)
 			}
 		})
+	}
+}
+
+func TestAddedTimeIsKnownToTheNextAgent(t *testing.T) {
+	r := newRig(t, emu.Spec{})
+	id := r.submitSized(share.ByPolicy, noOptions, nil)
+	j := r.roster.Job(id)
+	j.Update(func(run *share.Run) { run.Usage.Kernels = &share.Kernels{WaitedSeconds: new(150.0)} })
+	(extend.Watcher{Node: r.roster, Slurm: r.slurm}).Watch(j)(t.Context(), nil)
+	r.roster.Tasks.Wait()
+	r.restart(r.loseDatabase)
+	if added := r.record(id).Sizing.AddedSeconds; added != 180 {
+		t.Errorf("it knows of %v s", added)
+	}
+}
+
+func TestAnIdleShrunkJobStartsAgainOnlyAtItsTrueTimeLimit(t *testing.T) {
+	for name, c := range map[string]struct {
+		left     time.Duration // by Slurm, when the limit that the job began with is over
+		restarts bool
+	}{"as it began": {0, true}, "raised, or suspended for a time": {time.Hour, false}} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, emu.Spec{})
+			id := r.submitSized(share.ByHistory, noOptions, func(job *slurm.Job) { job.Limit, job.Deadline = time.Minute, time.Now().Add(c.left) })
+			observe := grow.Watcher{Node: r.roster, Slurm: r.slurm, Queue: r.waiting.(grow.Queue)}.Watch(r.roster.Job(id))
+			asked := r.slurm.count("Job")
+			for range 3 {
+				observe(t.Context(), &watch.Observation{Sample: share.Sample{Time: time.Now()}})
+				r.roster.Tasks.Wait()
+			}
+			if restarted := r.slurm.count("Requeue") > 0; restarted != c.restarts || !restarted && r.slurm.count("Job") != asked+1 {
+				t.Errorf("restarted: %v, after %d questions", restarted, r.slurm.count("Job")-asked)
+			}
+		})
+	}
+}
+
+func TestAShrunkJobThatFailsWaitsForSlurmctld(t *testing.T) {
+	r := newRig(t, emu.Spec{})
+	shrunk, other := r.submitSized(share.ByHistory, noOptions, nil), r.submitSized(share.ByPercent, noOptions, nil)
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	end := func(id uint32) api.Reply {
+		return r.stepEnd(ctx, api.Caller{}, api.Request{JobID: id, Batch: true, Failed: true})
+	}
+	r.slurm.fail("Job", errors.New("Unable to contact slurm controller"))
+	if end(shrunk).Waiting == "" || end(other).Waiting != "" {
+		t.Error("only a job that may start again should wait")
+	}
+	r.slurm.fail("Job", nil)
+	if reply := end(shrunk); reply.Waiting != "" || r.slurm.count("Requeue") != 1 {
+		t.Errorf("once slurmctld is back: %+v", reply)
 	}
 }

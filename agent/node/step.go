@@ -166,13 +166,13 @@ func (n *Node) taskStart(request api.Request) {
 	}
 }
 
-// stepEnd runs when a step's last task has exited, and returns the lines to print after its output.
-func (n *Node) stepEnd(ctx context.Context, caller api.Caller, request api.Request) []string {
+// stepEnd runs when a step's last task has exited, and replies with the lines to print after its output.
+func (n *Node) stepEnd(ctx context.Context, caller api.Caller, request api.Request) api.Reply {
 	end := time.Now()
 	defer n.roster.Lock(request.JobID)()
 	j := n.roster.Job(request.JobID)
 	if j == nil {
-		return nil
+		return api.Reply{}
 	}
 	n.modes.For(j).StepEnding(ctx, j, enforce.EndingStep{
 		Daemon: cmp.Or(request.PID, caller.PID), Batch: request.Batch, Failed: request.Failed,
@@ -183,18 +183,31 @@ func (n *Node) stepEnd(ctx context.Context, caller api.Caller, request api.Reque
 	// A batch job hears from us once, after its script, on the node that runs the script.
 	runsScript := j.Batch && len(j.Nodes) > 0 && j.Nodes[0] == n.Name
 	if runsScript && !request.Batch && len(j.Dir.Steps()) > 1 {
-		return nil
+		return api.Reply{}
 	}
 	// A request that has waited for a hung agent comes from a step that is long gone.
 	if hasLiveStep(j) {
 		n.sampler.CatchUp(j, end)
 	}
 	if request.Batch {
+		if n.restartAwaitsSlurm(ctx, j) {
+			return api.Reply{Waiting: "slurmctld does not answer"}
+		}
 		for _, notify := range n.onScriptEnd {
 			notify(ctx, j)
 		}
 	}
-	return closingLines(j, request)
+	return api.Reply{Lines: closingLines(j, request)}
+}
+
+// restartAwaitsSlurm tells whether a script that has ended may have to start again, and slurmctld is not there to requeue it.
+func (n *Node) restartAwaitsSlurm(ctx context.Context, j *roster.Job) bool {
+	run := j.Record()
+	if j.Requeued || !j.Request.Grow && !j.Dir.IsRestartable() || run.Outcome != share.Failed && !run.RanOutOfMemory() {
+		return false
+	}
+	_, err := n.controller.Job(ctx, j.JobID, n.Name)
+	return slurm.IsAway(err)
 }
 
 // recordOutcome takes the end of a script or, where there is none, of a step. One that failed speaks for all.

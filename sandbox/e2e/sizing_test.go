@@ -120,6 +120,20 @@ func TestAShrunkJobNeedsNoAgent(t *testing.T) {
 	r.want(r.finish(late, "COMPLETED"), "goes back to the queue for 100% of a GPU")
 }
 
+func TestAShrunkJobThatFailsWhileSlurmctldIsDownStartsAgain(t *testing.T) {
+	onlyIfThorough(t)
+	r := start(t, set(oneGPUAuto))
+	r.learnLight()
+	job := r.submit("--requeue --gres=gpu:1 --hold", lightJob)
+	r.sh("echo 'trap \"touch ended\" EXIT; gpuload touch=up wait=down alloc=20G' >body.%[1]s; scontrol release %[1]s", job)
+	r.awaitFiles("up")
+	r.withoutSlurmctld(func() {
+		r.touch("down")
+		r.awaitFiles("ended")
+	})
+	r.want(r.finish(job, "COMPLETED"), "starts again with 100% of a GPU")
+}
+
 func TestADryRunChangesNoJob(t *testing.T) {
 	onlyIfThorough(t)
 	r := start(t, set("policies=[{partition: gpu, one_gpu: dry_run}]"))

@@ -59,7 +59,9 @@ func (s step) awaitScriptEnd() api.Reply {
 	}
 	settings := site.Load(site.Path())
 	for deadline := time.Now().Add(settings.AgentWait); time.Now().Before(deadline); time.Sleep(time.Second) {
-		if reply, err := s.ask(context.Background(), growthTimeout); err == nil {
+		if reply, err := s.ask(context.Background(), growthTimeout); reply.Waiting != "" {
+			deadline = time.Now().Add(settings.AgentWait + time.Second)
+		} else if err == nil {
 			return reply
 		}
 	}

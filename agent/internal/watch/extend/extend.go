@@ -169,6 +169,9 @@ func (w *watched) extend(ctx context.Context, job slurm.Job, lost time.Duration)
 	}
 	w.deadline = job.Deadline.Add(more)
 	w.job.Update(func(run *share.Run) { run.Sizing.AddedSeconds += more.Seconds() })
+	if err := w.job.Dir.WriteRun(w.job.Record()); err != nil {
+		w.job.Log.WithError(err).Warn("a later agent will not know how much time the job was given")
+	}
 	return shortfall
 }
 

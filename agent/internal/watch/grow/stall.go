@@ -3,6 +3,7 @@ package grow
 import (
 	"cmp"
 	"context"
+	"sync/atomic"
 	"time"
 
 	"cotenant/agent/internal/roster"
@@ -24,6 +25,9 @@ type stall struct {
 	gaveUp    bool
 	since     time.Time
 	notBefore time.Time
+	// laterLimit is the job's deadline, once Slurm has shown that an admin or a suspension has moved it.
+	laterLimit *time.Time
+	putOffTo   atomic.Pointer[time.Time] // hands it over from the task that asked
 }
 
 func (w *watched) watchForStall(ctx context.Context, o *watch.Observation) {
@@ -38,6 +42,12 @@ func (w *watched) watchForStall(ctx context.Context, o *watch.Observation) {
 	sizing, margin := j.Record().Sizing, max(lastChance, 2*j.Settings.SampleInterval)
 	isStalled := now.Sub(s.since) >= stalledAfter
 	nearsLimit := sizing.AskedSeconds > 0 && (now.Sub(j.Start)+margin).Seconds() >= sizing.AskedSeconds+sizing.AddedSeconds
+	if deadline := s.putOffTo.Swap(nil); deadline != nil {
+		s.notBefore, s.laterLimit = time.Time{}, deadline
+	}
+	if s.laterLimit != nil {
+		nearsLimit = !s.laterLimit.IsZero() && now.Add(margin).After(*s.laterLimit)
+	}
 	why, due := "it ran out of GPU memory, and did not end", isStalled || nearsLimit
 	if !s.gaveUp { // It may be at work on its CPUs, so it has all of its time.
 		why, due = "it reached its time limit with its GPU idle", nearsLimit && (isStalled || s.launches == 0)
@@ -45,11 +55,25 @@ func (w *watched) watchForStall(ctx context.Context, o *watch.Observation) {
 	if !due || now.Before(s.notBefore) || !j.Dir.IsRestartable() {
 		return
 	}
+	restsOnLimit := !s.gaveUp || !isStalled
 	s.notBefore = now.Add(stalledAfter)
 	w.Node.Tasks.Go(func() {
 		defer w.Node.Lock(j.JobID)()
-		if j.Stage() == roster.Running && !j.Requeued {
+		if j.Stage() == roster.Running && !j.Requeued && (!restsOnLimit || w.confirmDeadline(ctx, margin)) {
 			w.restartSized(ctx, j, why, neededBy(j.Record()))
 		}
 	})
+}
+
+// confirmDeadline tells whether Slurm too is about to end the job.
+func (w *watched) confirmDeadline(ctx context.Context, margin time.Duration) bool {
+	job, err := w.Slurm.Job(ctx, w.job.JobID, w.Node.Name)
+	if err != nil {
+		return false
+	}
+	if job.Deadline.IsZero() || time.Until(job.Deadline) > margin {
+		w.stall.putOffTo.Store(&job.Deadline)
+		return false
+	}
+	return true
 }
