@@ -62,7 +62,8 @@ func (r *rig) changeSetting(from, to string) {
 }
 
 func TestSummariesReachSlurmsAccounting(t *testing.T) {
-	r := start(t, withSlurmdbd(2), slurmConf("PrologFlags=Alloc"))
+	// Slurm cannot change a comment only if it is unchanged, so a job's live figures could overwrite the note below.
+	r := start(t, withSlurmdbd(2), slurmConf("PrologFlags=Alloc"), set("live.updates_per_minute=0"))
 	first := "--nodelist=" + r.NodeNames[0]
 	// All run at once, as they would on a cluster.
 	plain := r.submit("--gres=shard:2", "sleep 2")

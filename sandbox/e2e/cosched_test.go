@@ -39,7 +39,9 @@ func (r *rig) submitHeld(options, script string) (job string) {
 			return true
 		}
 		r.sh("scancel %s", job)
-		r.finish(job, "CANCELLED")
+		r.await("its end", func() bool {
+			return slices.Contains([]string{"CANCELLED", "COMPLETED", "FAILED"}, r.field(job, "State"))
+		})
 		return false
 	})
 	return job

@@ -169,13 +169,18 @@ func TestAFaultUnderMPS(t *testing.T) {
 // The emulated NVML numbers its GPUs in the opposite order to their device files.
 func TestLimitsAndSamplesFollowTheRightCard(t *testing.T) {
 	r := start(t)
-	computes := r.submit("--gres=shard:4", "gpuload info alloc=3G busy-until=done")
+	computes := r.submit("--gres=shard:4", "gpuload info alloc=3G busy-until=stop && touch stopped3 && "+untilTouched("done"))
 	r.awaitBusy(computes)
 	sleeps := r.submit("--gres=shard:4", "gpuload info alloc=20G wait=done")
 	r.await("the second job", func() bool { memory := r.now(sleeps).GPUMemory; return memory != nil && *memory > 0 })
-	elsewhere := r.submit("--gres=shard:4", "printenv CUDA_VISIBLE_DEVICES; gpuload info alloc=9G busy-until=done")
+	elsewhere := r.submit("--gres=shard:4", "printenv CUDA_VISIBLE_DEVICES; gpuload info alloc=9G busy-until=stop && touch stopped9 && "+untilTouched("done"))
 	r.awaitBusy(elsewhere)
 	r.await("five seconds of samples", func() bool { return r.report(sleeps).Usage.Seconds > 5 })
+	// A job that ends during a round of samples is not charged for that round.
+	r.touch("stop")
+	r.awaitFiles("stopped3", "stopped9")
+	stopped := r.report(sleeps).Usage.Seconds
+	r.await("two more rounds", func() bool { return r.report(sleeps).Usage.Seconds > stopped+2 })
 	r.touch("done")
 
 	gpus, jobEnergy := r.machine().GPUs(), 0.0

@@ -168,7 +168,7 @@ func (r *rig) churn(count int, disturb, calm func()) {
 	var rows []struct {
 		JobID int `json:"job_id"`
 	}
-	if r.decode(&rows, "jobs"); len(rows) != count {
+	if r.decode(&rows, "jobs", "-S", "now-1days"); len(rows) != count {
 		r.t.Errorf("%d of %d jobs were recorded", len(rows), count)
 	}
 	for job, size := range shards {

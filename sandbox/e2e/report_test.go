@@ -106,7 +106,7 @@ func TestReportsThroughAccounting(t *testing.T) {
 
 	r.await("the use of both runs in sacct", func() bool { return login("jobs -DnP -o Mode -j "+requeued) == "timeslice\ntimeslice" })
 
-	r.sh("sacct -P -a -D -o ALL > dump.txt")
+	r.sh("sacct -P -a -D -S now-1days -o ALL > dump.txt")
 	if got := r.sh("cotenant jobs --from dump.txt %s", columns); got != want {
 		t.Errorf("from a dump:\n%s", got)
 	}

@@ -34,7 +34,9 @@ func TestADefaultThatAScriptChangedReachesItsStepsAndJobs(t *testing.T) {
 
 func TestAJobWithLargeContextsMeetsItsLimitAndCarriesOn(t *testing.T) {
 	r := start(t, func(o *cluster.Options) { o.Emulate = []string{"context=1200M"} })
-	job := r.submit("--gres=shard:1 -n3", "srun gpuload idle=2s fill=256M idle=4s busy=10ms")
+	job := r.submit("--gres=shard:1 -n3", "srun sh -c 'gpuload touch=up$SLURM_PROCID wait=go fill=256M idle=4s busy=10ms'")
+	r.awaitFiles("up0", "up1", "up2")
+	r.touch("go")
 	r.wantNot(r.finish(job, "COMPLETED"), "was killed")
 	report := r.reportText(job)
 	r.want(report, "An allocation was refused", "and carried on")

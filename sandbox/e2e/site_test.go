@@ -141,7 +141,6 @@ func TestSuspensionPreemptionAndTimeLimits(t *testing.T) {
 	timed, preempted := r.submit("--gres=shard:2 -p urgent --time=60", saturate), r.submit("--gres=shard:2", saturate)
 	r.awaitBusy(timed)
 	r.awaitBusy(preempted)
-	r.sh("scontrol update job %s EndTime=now+1", timed)
 
 	// It is between CUDA calls when it is stopped: the emulator, unlike a GPU, has a lock to be caught holding.
 	suspended := r.submit("--gres=shard:2 -p urgent", "gpuload alloc=18G touch=up wait=resumed busy=10ms alloc=2G")
@@ -149,6 +148,7 @@ func TestSuspensionPreemptionAndTimeLimits(t *testing.T) {
 	r.sh("scontrol suspend %s", suspended)
 	r.finish(r.submit("--gres=shard:2 -p urgent", "gpuload alloc=18G busy=10ms"), "COMPLETED")
 	r.finish(preempted, "PREEMPTED")
+	r.sh("scontrol update job %s EndTime=now+1", timed)
 	r.restartAgents()
 	r.sh("scontrol resume %s; touch resumed", suspended)
 	r.want(r.finish(suspended, "FAILED"), "busy: ", "cotenant: out of GPU memory")

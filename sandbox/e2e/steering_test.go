@@ -102,14 +102,13 @@ func TestSlurmsChoiceOfGPUIsPredicted(t *testing.T) {
 func TestSteeringWhereGPUsHaveCores(t *testing.T) {
 	r := start(t, twoNodes, twoSockets, set("pack.hold=30s", "pack.steer_for=5m"), slurmConf("MaxArraySize=100001", "MaxJobCount=400000"))
 	r.sh("sbatch -Q --hold --array=1-100000 --wrap=true")
-	first := r.submitHeld("--gres=shard:1 -c 2", "gpuload touch=first wait=done")
-	r.awaitFiles("first")
+	first := r.submitHeld("--gres=shard:1 -c 2", "gpuload touch=up$SLURM_JOB_ID wait=done")
+	r.awaitFiles("up" + first)
 	parked := r.submit("--gres=shard:1 -c 2 --hold", "true")
 	r.want(r.sh("cotenantd coschedule --dry-run"), "job "+parked+" would go to "+r.field(first, "NodeList"), "Slurm would pick GPU 1")
 
 	// The second small job leaves the idle node to one that needs it whole.
-	r.submitHeld("--gres=shard:1 -c 2", "gpuload touch=second wait=done")
-	r.awaitFiles("second")
+	r.awaitFiles("up" + r.submitHeld("--gres=shard:1 -c 2", "gpuload touch=up$SLURM_JOB_ID wait=done"))
 	r.finish(r.submit("--gres=gpu:2", "true"), "COMPLETED")
 
 	// Nothing shows that this job is too long for the node that it is steered to.
