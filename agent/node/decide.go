@@ -83,9 +83,10 @@ func setMode(j *roster.Job, allocation int, mode share.Mode, reason string) {
 func (n *Node) limitShare(j *roster.Job, in arrival) error {
 	a := j.Allocation()
 	terms := in.marks.Policy.For(j.Partition, j.QOS, j.Account).Under(j.Settings.Policies.For(j.Partition, j.QOS, j.Account))
+	j.Ceiling = terms.Ceiling(j.Request.Limit)
 	choice, err := moderule.Choose(moderule.Inputs{
 		Job: moderule.Job{
-			Asked: j.Request.Mode, Limit: terms.Ceiling(j.Request.Limit), GRES: a.GRES, Share: a.Share,
+			Asked: j.Request.Mode, Limit: j.Ceiling, GRES: a.GRES, Share: a.Share,
 			NoInterposer: !preload.Wanted(j, share.Timeslice), Advice: adviceIn(in.marks), Earlier: in.earlier,
 		},
 		Site:    moderule.Site{Configured: cmp.Or(terms.Mode, j.Settings.Mode), MPSIsSafe: j.Settings.MPS.IsSafe()},

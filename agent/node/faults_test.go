@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"cotenant/agent/api"
+	"cotenant/agent/internal/policy"
 	"cotenant/agent/internal/roster"
 	"cotenant/agent/jobdir"
 	"cotenant/agent/share"
@@ -117,6 +118,16 @@ func TestAJobThatEndsWhileItsLimitsAreRestoredIsNotCalledUnwatched(t *testing.T)
 		t.Error("the job was told that it had run with no limits")
 	}
 	r.wantNothingLeft()
+}
+
+func TestAPolicysLimitHoldsWhereMPSGivesWayToTimeSlices(t *testing.T) {
+	r := newRig(t, emu.Spec{})
+	r.restart(func() {
+		r.cfg.MPS.Control, r.cfg.Policies = "/no/such/daemon", policy.List{{Terms: policy.Terms{Limit: 0.25}}}
+	})
+	if a := r.record(r.submit(underMPS, shards(plainCard, 4))).Allocations[0]; a.Mode != share.Timeslice || a.ComputeLimit != 0.25 {
+		t.Errorf("%+v", a)
+	}
 }
 
 // wantOnlyOneCardOut checks that new jobs run on every card but migCard, and hear the cause there.

@@ -3,6 +3,7 @@
 package enforce
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -110,7 +111,8 @@ func (m Modes) Acquire(ctx context.Context, j *roster.Job, base share.Grant) (sh
 	if !ok {
 		return grant, err
 	}
-	asked := moderule.Job{Asked: fallback.Mode, Limit: j.Request.Limit, Share: j.Allocation().Share}
+	ceiling := cmp.Or(j.Ceiling, j.Settings.Policies.For(j.Partition, j.QOS, j.Account).Ceiling(j.Request.Limit))
+	asked := moderule.Job{Asked: fallback.Mode, Limit: ceiling, Share: j.Allocation().Share}
 	choice, err := moderule.Choose(moderule.Inputs{Job: asked})
 	if err != nil {
 		return grant, fmt.Errorf("%w: %w", fallback, err)

@@ -43,6 +43,7 @@ type Job struct {
 	Priority  int       // Slurm's, at admission
 	SlurmCPUs string    // its CPUs here in Slurm's numbers; empty if an earlier agent admitted it
 	Rival     uint32    // a job to which Slurm has given the same card, or 0
+	Ceiling   float64   // on its compute, by its own limit and its policy; 0 if it has none, or an earlier agent admitted it
 	Padded    int       // the shards that Slurm counts for it, if the waiting room has raised them
 	Gather    []string  // the command that waits for all its nodes, if it has several and this agent admitted it
 	Deadline  time.Time // the end of its time limit at admission; zero if it has none, or that is unknown
