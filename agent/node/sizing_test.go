@@ -178,3 +178,16 @@ func TestAShrunkJobThatFailsWaitsForSlurmctld(t *testing.T) {
 		t.Errorf("once slurmctld is back: %+v", reply)
 	}
 }
+
+func TestARunThatHasStartedAgainElsewhereIsLeftAlone(t *testing.T) {
+	r := newRig(t, emu.Spec{})
+	id := r.submitSized(share.ByHistory, noOptions, nil)
+	r.slurm.edit(func(jobs map[uint32]slurm.Job) {
+		job := jobs[id]
+		job.Restart, job.GPUs = job.Restart+1, nil
+		jobs[id] = job
+	})
+	if r.stepEnd(t.Context(), api.Caller{}, api.Request{JobID: id, Batch: true, Failed: true}); r.slurm.count("Requeue") > 0 {
+		t.Error("the failure of an earlier run sent it back")
+	}
+}

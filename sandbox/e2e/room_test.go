@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"cotenant/agent/share"
 	"cotenant/sandbox/cluster"
 )
 
@@ -99,6 +100,10 @@ func TestNoRoom(t *testing.T) {
 	output := r.finish(job, "COMPLETED")
 	r.want(output, "Restarts=0", "Comment=mine", "kernels=", "time limit was raised", "TimeLimit=00:0")
 	r.wantNot(output, "[cotenant: ", "TimeLimit=00:05:00")
+	var sized struct{ Sizing share.Sizing }
+	if r.decode(&sized, "report", job); sized.Sizing.AskedSeconds <= 5*60 {
+		t.Errorf("time lost to its share would be counted from a limit of %v s", sized.Sizing.AskedSeconds)
+	}
 	r.touch("done")
 	r.wantNothingLeft()
 }

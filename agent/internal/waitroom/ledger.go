@@ -112,6 +112,9 @@ func (q *Room) payOwed(ctx context.Context, j *roster.Job, w *wait, ahead time.D
 	if err != nil {
 		return err
 	}
+	if job.Restart != j.Restart {
+		return errNotRunning
+	}
 	w.job = job
 	if w.Added > 0 && job.Limit != w.Limit { // Whatever was paid ahead has gone with the old limit.
 		w.Added, w.Covered = 0, w.Covered+min(w.owed(), 0)

@@ -33,6 +33,9 @@ func (q *Room) Restart(ctx context.Context, j *roster.Job, job slurm.Job) error 
 
 // sendBack records the intent first, so that a later agent finishes what this one begins.
 func (q *Room) sendBack(ctx context.Context, j *roster.Job, job slurm.Job, r returned, force bool) error {
+	if job.Restart != j.Restart || len(job.GPUs) == 0 { // This node was cut off, and the job has started again elsewhere.
+		return errNotRunning
+	}
 	r.JobID, r.Job, r.Slept = j.JobID, job, time.Now()
 	q.returns.put(ctx, r)
 	q.changed.Raise()

@@ -171,8 +171,15 @@ func (q *Room) Arrived(ctx context.Context, job *slurm.Job) (padded int) {
 
 // Started hears that a job has what it needs to run. The caller holds the job's lock.
 func (q *Room) Started(ctx context.Context, j *roster.Job) {
-	if waited := q.endWait(ctx, j); waited.length() >= time.Second {
+	waited := q.endWait(ctx, j)
+	if waited.length() >= time.Second {
 		j.Note(share.NoteMode, "the job waited %v for room for its MIG instance.%s", waited.length().Round(time.Second), waited.outcome())
+	}
+	if waited.Added > 0 { // Time that it loses to its share later comes on top of this limit.
+		j.Update(func(run *share.Run) { run.Sizing.AskedSeconds = waited.Limit.Seconds() })
+		if err := j.Dir.WriteRun(j.Record()); err != nil {
+			j.Log.WithError(err).Warn("a later agent will not know the job's raised time limit")
+		}
 	}
 }
 
