@@ -152,7 +152,9 @@ func (l *learner) resize(ctx context.Context, s *sweep, tasks slurm.Batch) error
 		}
 		return need
 	}
-	changes := append(work.HostChanges(count, unknownIsAll(needs.cpus), unknownIsAll(int(needs.host))), tasks.Resized(count))
+	nodes := max(tasks.NodeCount, 1)
+	host := work.Sparing(tasks.CPUs/nodes, int(tasks.Memory/share.MiB)/nodes)
+	changes := append(host.HostChanges(count, unknownIsAll(needs.cpus), unknownIsAll(int(needs.host))), tasks.Resized(count))
 	if work.By == share.ByTrial {
 		count %= work.PerGPU
 		changes = []string{tasks.OnTrial(count, memory.Limit(count, work.PerGPU))}
@@ -189,8 +191,11 @@ func (l *learner) changeTasks(ctx context.Context, tasks slurm.Batch, ids string
 // probeChanges finds out whether the site lets us change jobs, by a change that changes nothing. If it does
 // not, a share that proved too small could not be made larger, and the filter must shrink no job.
 func (s *Scheduler) probeChanges(ctx context.Context, jobs []slurm.Queued) {
+	_, err := os.Stat(s.path(refusedFile))
+	wasRefused := err == nil // The filter then makes no job restartable, so another must show that the site has relented.
 	for _, job := range jobs {
-		if !job.Marks.Work.Restartable || job.Marks.Work.By == share.ByTrial || time.Since(s.probed) < refusedFor || !s.calls.spend() {
+		work := job.Marks.Work
+		if !work.Restartable && (!wasRefused || work.By != share.ByAuto) || work.By == share.ByTrial || time.Since(s.probed) < refusedFor || !s.calls.spend() {
 			continue
 		}
 		switch err := s.Slurm.Update(ctx, job.DisplayID, "AdminComment="+job.AdminComment); {

@@ -84,9 +84,20 @@ func (w MarkedWork) HostChanges(count, leastCPUs, leastMiB int) (changes []strin
 	return changes
 }
 
+// Sparing keeps HostChanges from CPUs and memory that are above a whole GPU's, since somebody has raised those by hand.
+func (w MarkedWork) Sparing(cpus, memoryMiB int) MarkedWork {
+	if cpus > w.CPUs {
+		w.CPUs = 0
+	}
+	if memoryMiB > w.HostMiB {
+		w.HostMiB = 0
+	}
+	return w
+}
+
 // Enlarged gives a job that has been requeued a larger count with the CPUs and memory for it, and counts the restart.
 func (j Job) Enlarged(count int) []string {
-	return append(j.Marks.Work.HostChanges(count, j.AskedCPUs, j.MemoryMiB), j.Resized(count), j.Grown(count))
+	return append(j.Marks.Work.Sparing(j.AskedCPUs, j.MemoryMiB).HostChanges(count, j.AskedCPUs, j.MemoryMiB), j.Resized(count), j.Grown(count))
 }
 
 // TrueMarks reads a job's marks in a way that its owner's text cannot imitate, as it can those of Job.

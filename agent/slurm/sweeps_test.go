@@ -2,6 +2,7 @@ package slurm
 
 import (
 	"slices"
+	"strings"
 	"testing"
 	"time"
 )
@@ -47,5 +48,13 @@ func FuzzWorkMark(f *testing.F) {
 func TestAYearIsNoTimeLimit(t *testing.T) {
 	if year, hour := (Job{Limit: parseLimit("365-00:00:00")}).Sizing(), (Job{Limit: time.Hour}).Sizing(); year.AskedSeconds != 0 || hour.AskedSeconds != 3600 {
 		t.Errorf("%+v and %+v", year, hour)
+	}
+}
+
+func TestALargerShareTakesNothingThatWasRaisedByHand(t *testing.T) {
+	job := Job{Request: "gres/shard:1", AskedCPUs: 1, MemoryMiB: 64000, GPUs: []Holding{{GRES: "shard", Count: 1}}}
+	job.Marks.Work = MarkedWork{PerGPU: 8, CPUs: 8, HostMiB: 32000}
+	if changes := strings.Join(job.Enlarged(4), " "); strings.Contains(changes, "MinMemoryNode") || !strings.Contains(changes, "CPUsPerTask=4") {
+		t.Error(changes)
 	}
 }

@@ -140,6 +140,13 @@ func TestASiteThatRefusesChanges(t *testing.T) {
 	r.touch("done")
 }
 
+func TestASiteThatNoLongerRefusesChanges(t *testing.T) {
+	r := start(t)
+	r.sh("echo denied >../pack/refused")
+	r.submit("--gpu-share=auto --requeue --hold", "true")
+	r.await("the co-scheduler to find that out", func() bool { _, err := r.try("test ! -e ../pack/refused"); return err == nil })
+}
+
 func TestALongPeriodIsAskedForInParts(t *testing.T) {
 	r := start(t, noCoscheduler, func(o *cluster.Options) { o.Accounting = true })
 	user := r.as(alice)
