@@ -251,7 +251,8 @@ int step_task_init(spank_t spank)
 		refusal = "the job asked for a GPU, but got none. plugstack.conf has policies=on, which needs this release's submit "
 			  "filter in the site's job_submit.lua. Use sbatch or salloc, and ask your admin to run `cotenant doctor`.";
 	spank_unsetenv(spank, GPU_SET_ASIDE);
-	if (in_mode("guest")) /* Slurm 22.05 takes the guest's GRES for a network card */
+	/* Slurm 22.05 takes the guests' GRES for a network card, and gives it to a job with --exclusive too. */
+	if (in_mode("guest") || (SLURM_VERSION_MAJOR(SLURM_VERSION_NUMBER) < 23 && may_meet_guests(spank)))
 		spank_unsetenv(spank, "OMPI_MCA_btl_openib_if_include");
 	if (!refusal) {
 		options_hide_from_task(spank);

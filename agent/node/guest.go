@@ -14,7 +14,11 @@ import (
 // seatGuest gives a job that holds guests' slots the one card that it is to use.
 func (n *Node) seatGuest(job *slurm.Job, options share.Options) error {
 	cards := slices.DeleteFunc(slices.Clone(n.roster.Cards), func(c *roster.Card) bool { return !slices.Contains(job.GuestSlots, c.GRES.Guest) })
-	if len(cards) == 0 {
+	// Slurm gives a job that takes a whole node every GRES of it. The slots of its own cards open no other to it.
+	isOthers := func(c *roster.Card) bool {
+		return !slices.ContainsFunc(job.GPUs, func(held slurm.Holding) bool { return held.GRES == "gpu" && held.Index == c.Position })
+	}
+	if !slices.ContainsFunc(cards, isOthers) {
 		return nil
 	}
 	if len(job.GPUs) > 0 {

@@ -81,6 +81,19 @@ func TestAGuestUsesAHeldGPUUntilItsOwnerNeedsIt(t *testing.T) {
 	r.wantNothingLeft()
 }
 
+// Slurm gives such a job all of a node's GRES, the guests' too.
+func TestAJobThatTakesAWholeNodeIsNoGuest(t *testing.T) {
+	r := start(t, withGuests, slurmConf("PartitionName=whole Nodes=ALL OverSubscribe=EXCLUSIVE"))
+	const script = "gpuload alloc=78G && ! printenv OMPI_MCA_btl_openib_if_include"
+	for _, options := range []string{"--exclusive", "--exclusive --gres=gpu:2", "-p whole", "-p whole --gres=gpu:1"} {
+		job := r.submit(options, script)
+		r.wantNot(r.finish(job, "COMPLETED"), "cotenant:")
+		r.wantNot(r.sh("srun --gres=gpu:1 %s sh -c '%s'", options, script), "cotenant:")
+		r.wantNot(r.sh("cotenant report %s", job), "guest job")
+	}
+	r.wantNothingLeft()
+}
+
 // unseenByInterposer runs gpuload with no interposer, and no sign of that beforehand.
 const unseenByInterposer = "LD_PRELOAD=libm.so.6 COTENANT_PRELOAD= gpuload"
 
