@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -134,6 +135,7 @@ static struct signals hear_only_fatal_signals(void)
 		sigaddset(&heard, fatal[i]);
 	}
 	sigprocmask(SIG_UNBLOCK, &heard, &before.mask);
+	prctl(PR_SET_NAME, "cotenant-wait"); /* proctrack/linuxproc signals no process that has slurmstepd's name */
 	return before;
 }
 

@@ -108,6 +108,16 @@ func TestNoRoom(t *testing.T) {
 	r.wantNothingLeft()
 }
 
+func TestAJobThatWaitsForRoomHearsScancelWithoutCgroups(t *testing.T) {
+	r := start(t, oneGPU, noCoscheduler, set("mode=mig"), slurmConf("KillWait=3600", "UnkillableStepTimeout=3600"),
+		func(o *cluster.Options) { o.NoCgroups = true })
+	r.hold(7, "--gres=shard:1")
+	job := r.submit("--gres=shard:1", "echo began")
+	r.awaitWaiting(job)
+	r.sh("scancel %s", job)
+	r.wantNot(r.finish(job, "CANCELLED"), "began")
+}
+
 // Slurm cannot signal a step whose tasks are not forked yet, and would drain the node over one that does not end.
 func TestAStepThatWaitsForTheAgentHearsScancel(t *testing.T) {
 	r := start(t, noCoscheduler, set("agent_wait=5m"))
