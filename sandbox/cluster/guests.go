@@ -22,7 +22,11 @@ func (c *Cluster) layGuests(ctx context.Context, settings config.Config) (guestL
 	}
 	// scontrol tells its version only once there is a slurm.conf.
 	var version slurm.Version
-	text, err := c.Command(ctx, "slurmd", "-V").Output()
+	slurmd, err := c.findProgram("slurmd")
+	if err != nil {
+		return guestLayout{}, err
+	}
+	text, err := c.Command(ctx, slurmd, "-V").Output()
 	if err == nil {
 		_, err = fmt.Sscanf(string(text), "%s %d.%d", new(string), &version[0], &version[1])
 	}

@@ -34,7 +34,9 @@ func TestIdleHoldersAreWarnedAndCancelled(t *testing.T) {
 		})
 	}
 	r.want(r.read(stops+".out"), "cotenant: job "+stops+" has not used its GPU for", "it will be cancelled")
-	if usage := r.report(stops).Usage; usage.IdleAction != share.IdleCancelled || usage.IdleWithMemory == nil || usage.IdleWithMemory.Seconds < 7 {
+	// Without cgroups, the number by which Slurm names a whole GPU is another's in the emulated driver's order.
+	isConfined := r.Cgroups != ""
+	if usage := r.report(stops).Usage; usage.IdleAction != share.IdleCancelled || usage.IdleWithMemory == nil || usage.IdleWithMemory.Seconds < 7 && isConfined {
 		t.Errorf("recorded %q and %+v", usage.IdleAction, usage.IdleWithMemory)
 	}
 	if running := strings.Fields(r.sh("squeue -h -t R -S i -o %%i")); strings.Join(running, " ") != halfBusy+" "+array+"_0" {

@@ -41,7 +41,7 @@ var waysToAsk = map[string]int{
 // Each request runs outside the policy, under it, and beside --gpu-share, through each command.
 func TestEveryWayToAskForOneGPU(t *testing.T) {
 	r := start(t, set("policies=[{partition: class, one_gpu: 25%}]"), slurmConf("PartitionName=class Nodes=ALL"),
-		func(o *cluster.Options) { o.CPUs, o.Threads, o.GPUs = 64, 2, 8 })
+		func(o *cluster.Options) { o.CPUs, o.Threads, o.GPUs = 56, 2, 7 }) // Without root there can be no more GPUs.
 	r.write("holds", holds)
 	for place, want := range map[string]string{"": "gpu", "-p class": "0.25/1", "--gpu-share=50%": "0.5/1"} {
 		jobs := map[string]string{}
