@@ -196,6 +196,10 @@ var faults = []struct {
 	{"site-scripts", Warn, "stop MPS", inEpilog("killall -9 nvidia-cuda-mps-server")},
 	{"site-scripts", Warn, "stop MPS", inEpilog("for p in $(pgrep -f nvidia-cuda-mps); do\nkill $p\ndone")},
 	{"site-scripts", Warn, "kill a GPU's", inEpilog("for p in $(nvidia-smi --query-compute-apps=pid); do\nkill -9 $p\ndone")},
+	{"site-scripts", Warn, "replace LD_PRELOAD", func(p *patient) {
+		p.write("task-prolog", "#!/bin/sh\necho export LD_PRELOAD=/opt/xalt/libxalt_init.so\n")
+		p.edit("slurm.conf", "\n", "\nTaskProlog=DIR/task-prolog\n")
+	}},
 	{"site-scripts", Warn, "reset", inEpilog("nvidia-smi -i 0 -r")},
 	{"shards", Warn, "only recorded", editing("slurm.conf", ",shard:16", "")},
 	{"shards", Warn, "observe_only", func(p *patient) { p.Config.ObserveOnly = true }},

@@ -146,10 +146,12 @@ func checkHooks(f Facts) Finding {
 	return ok("Prolog and Epilog run cotenant's")
 }
 
-// Ways in which cleaning up after one job reaches its neighbours.
+// Ways in which a site's scripts reach a job's neighbours, or undo its limits.
 var (
 	stopsMPS     = regexp.MustCompile(`(?i)\b(quit|p?kill(all)?|systemctl\s+(stop|restart))\b.*(\b|_)mps|\bmps.*\b(quit|kill)\b|(pgrep|pidof).*\bmps(?s:.*)\bkill\b`)
 	killsGPUUser = regexp.MustCompile(`(query-compute-apps|nvidia-smi\s+pmon|(lsof|fuser).*/dev/nvidia)(?s:.*)\bkill\b|fuser.*\s-\w*k.*/dev/nvidia`)
+	setsPreload  = regexp.MustCompile(`export\s+LD_PRELOAD=|unset\s+LD_PRELOAD`)
+	readsPreload = regexp.MustCompile(`\$\{?LD_PRELOAD`)
 	resetsGPU    = regexp.MustCompile(`nvidia-smi.*(--gpu-reset|\s-r\b|\s-d[gc]i\b)`)
 )
 
@@ -165,6 +167,13 @@ func checkSiteScripts(f Facts) Finding {
 			return warn("%s seems to stop MPS servers, which ends the GPU work of other jobs", script.Path).cure(cure)
 		case killsGPUUser.MatchString(script.Code) || resetsGPU.MatchString(script.Code):
 			finding = warn("%s seems to kill a GPU's processes or reset it, though other jobs may share it", script.Path).cure(cure)
+		}
+	}
+	// Slurm applies a TaskProlog's output after the plugin has set the task's variables.
+	for _, script := range f.Scripts("TaskProlog") {
+		if setsPreload.MatchString(script.Code) && !readsPreload.MatchString(script.Code) {
+			return warn("%s seems to replace LD_PRELOAD, which takes the interposer out of every share", script.Path).
+				cure(`Add to the list instead, as in: echo "export LD_PRELOAD=yours.so:$LD_PRELOAD"`)
 		}
 	}
 	return finding

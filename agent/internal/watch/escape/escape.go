@@ -44,7 +44,7 @@ func (w *watched) observe(ctx context.Context, o *watch.Observation) {
 	if missing && w.wasMissing {
 		w.job.Note(share.NoteNotEnforced, "a process used the GPU without cotenant's interposer, so it was not held to the job's share, "+
 			"and its memory was only checked now and then. In a container, mount the files in $LD_PRELOAD and $COTENANT_METER and keep both variables; "+
-			"in an ssh login, run: eval \"$(cotenant env)\"")
+			"in a TaskProlog, add to $LD_PRELOAD; in an ssh login, run: eval \"$(cotenant env)\"")
 	}
 	w.wasMissing = missing
 	if len(justPast) > 0 {
