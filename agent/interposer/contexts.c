@@ -51,7 +51,7 @@ static void notice_memory_given_back(void)
 static bool new_context_fits(void)
 {
 	await_measurement();
-	return !page->overdraft || ledger_is_within(page->overdraft) || ledger_refuse(ledger_job_total(page));
+	return !page->overdraft || pools_make_room(page->overdraft) || ledger_refuse(ledger_job_total(page));
 }
 
 // after_creation undoes a context that has taken the neighbours' memory. primary_of is NOT_PRIMARY, or its device.
@@ -124,7 +124,7 @@ EXPORT CUresult cuCtxSetLimit(int limit, size_t value)
 	}
 	uint64_t excess = annex->excess;
 	await_measurement();
-	if (annex->excess <= excess || ledger_is_within(0))
+	if (annex->excess <= excess || pools_make_room(0))
 		return result;
 	ledger_refuse(ledger_job_total(page));
 	REAL(cuCtxSetLimit)(limit, before);

@@ -103,6 +103,7 @@ EXPORT CUresult cuMemFreeAsync(CUdeviceptr, CUstream);
 EXPORT CUresult cuMemGetInfo_v2(size_t *, size_t *);
 EXPORT CUresult cuMemPoolTrimTo(CUpool, size_t);
 EXPORT CUresult cuStreamQuery(CUstream);
+EXPORT CUresult cuCtxSynchronize(void);
 EXPORT CUresult cuStreamSynchronize(CUstream);
 
 #endif

@@ -95,7 +95,7 @@ static uint64_t wait_for_batch(struct lane *lane)
 // On a full GPU it is the launch that fails, and so it is here.
 static bool is_overdrawn(void)
 {
-	return PEEK(page->overdrawn) && !ledger_is_within(page->overdraft) && !ledger_refuse(ledger_job_total(page));
+	return PEEK(page->overdrawn) && !pools_make_room(page->overdraft) && !ledger_refuse(ledger_job_total(page));
 }
 
 // gate_pass waits until a launch may go, and gives the lane to count it on, or NULL if it does not count.

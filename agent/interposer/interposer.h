@@ -76,6 +76,7 @@ void *open_if_loaded(const char *file);
 void *look_up_wrapped(void *handle, const char *name);
 void rebind(void *handle);
 void rebind_afresh(void);
+void rebind_variables(void);
 
 // attach.c
 extern struct page *page; // NULL until the process has a slot
@@ -224,7 +225,7 @@ CUresult finish_allocation(CUresult result, struct block block);
 CUresult finish_free(CUresult result, struct block block);
 
 // lending.c
-enum { CURRENT_DEVICE = -1, EVERY_CARD = (1 << CARDS) - 1 };
+enum { CURRENT_DEVICE = -1, ANY_DEVICE = -2, EVERY_CARD = (1 << CARDS) - 1 };
 
 extern atomic_bool announcing;
 unsigned card_with(const struct page *job, const unsigned char uuid[16]);
@@ -273,6 +274,8 @@ void contexts_after_fork(void);
 // pools.c
 void pools_recount(void);
 void pools_trim(void);
+void pools_drain(void);
+bool pools_make_room(uint64_t overdraft);
 void pools_after_sync(void);
 void pools_after_fork(void);
 

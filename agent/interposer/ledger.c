@@ -149,6 +149,9 @@ bool ledger_reserve(uint64_t bytes)
 	pools_trim();
 	if (annex->excess) // the driver may have given it back since
 		await_measurement();
+	if (claim_for_change(bytes, &needed))
+		return true;
+	pools_drain();
 	return claim_for_change(bytes, &needed) || ledger_refuse(needed);
 }
 

@@ -99,6 +99,8 @@ static void *open_and_rebind(const char *file, int mode)
 // Such a library is rebound when the program first looks up something in it.
 __attribute__((used)) dlopen_function *choose_dlopen(const char *file, int mode)
 {
+	if (file && (strstr(file, "libcuda.so") || strstr(file, "libnvidia-ml.so")))
+		rebind_variables();
 	if (!file || !(mode & RTLD_DEEPBIND))
 		return real_dlopen();
 	rebind_afresh();

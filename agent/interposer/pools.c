@@ -67,6 +67,34 @@ static int64_t recount(bool trim)
 void pools_recount(void) { recount(false); }
 void pools_trim(void) { recount(true); }
 
+static bool has_cache(void)
+{
+	bool any = false;
+	pthread_mutex_lock(&pools_lock);
+	for (struct pool *pool = pools; pool; pool = pool->next)
+		any |= pool->cached > 0;
+	pthread_mutex_unlock(&pools_lock);
+	return any;
+}
+
+// pools_drain is the last resort before a refusal. A trim may pass over frees whose end the host has not seen.
+void pools_drain(void)
+{
+	if (!captures && has_cache() && REAL(cuCtxSynchronize)() == CUDA_SUCCESS)
+		pools_trim();
+}
+
+// pools_make_room is ledger_is_within, for which the pools' caches are given up if need be.
+bool pools_make_room(uint64_t overdraft)
+{
+	if (ledger_is_within(overdraft))
+		return true;
+	pools_trim();
+	if (!ledger_is_within(overdraft))
+		pools_drain();
+	return ledger_is_within(overdraft);
+}
+
 // A sync makes pools give back what is above their release threshold.
 void pools_after_sync(void)
 {
@@ -108,10 +136,7 @@ static CUpool current_pool(void)
 static CUresult allocated(CUresult result, const CUdeviceptr *pointer, CUstream stream, struct block block)
 {
 	block.id = result == CUDA_SUCCESS ? *pointer : 0;
-	if (recount(false) <= 0 || result != CUDA_SUCCESS || ledger_is_within(0))
-		return finish_allocation(result, block);
-	pools_trim();
-	if (ledger_is_within(0))
+	if (recount(false) <= 0 || result != CUDA_SUCCESS || pools_make_room(0))
 		return finish_allocation(result, block);
 	ledger_refuse(ledger_job_total(page));
 	REAL(cuMemFreeAsync)(block.id, stream);
@@ -120,6 +145,7 @@ static CUresult allocated(CUresult result, const CUdeviceptr *pointer, CUstream 
 	return finish_allocation(CUDA_ERROR_OUT_OF_MEMORY, block);
 }
 
+// A pool or a stream may be of another device than the current one.
 #define ALLOCATE(name, parameters, arguments, from, fallback)                                                          \
 	EXPORT CUresult name parameters                                                                                \
 	{                                                                                                              \
@@ -128,7 +154,7 @@ static CUresult allocated(CUresult result, const CUdeviceptr *pointer, CUstream 
 		struct block block = {.kind = POINTER, .bytes = bytes};                                                \
 		if (!reserve(from, &block))                                                                            \
 			return CUDA_ERROR_OUT_OF_MEMORY;                                                               \
-		CUresult result = RECLAIMING(CURRENT_DEVICE, bytes, REAL(name) arguments);                             \
+		CUresult result = RECLAIMING(ANY_DEVICE, bytes, REAL(name) arguments);                                 \
 		return allocated(result, pointer, or_default(stream, fallback), block);                                \
 	}
 

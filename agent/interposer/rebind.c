@@ -136,3 +136,34 @@ void rebind(void *handle)
 		}
 	}
 }
+
+static int rebind_own_variables(struct dl_phdr_info *loaded, size_t size, void *unused)
+{
+	(void)size, (void)unused;
+	struct link_map library = {.l_addr = loaded->dlpi_addr};
+	for (const ElfW(Phdr) *segment = loaded->dlpi_phdr; segment < loaded->dlpi_phdr + loaded->dlpi_phnum; segment++)
+		if (segment->p_type == PT_DYNAMIC)
+			library.l_ld = (ElfW(Dyn) *)(loaded->dlpi_addr + segment->p_vaddr);
+	if (!library.l_ld)
+		return 0;
+	const ElfW(Sym) *symbols = dynamic_table(&library, DT_SYMTAB);
+	const char *names = dynamic_table(&library, DT_STRTAB);
+	const ElfW(Rela) *uses = dynamic_table(&library, DT_RELA);
+	size_t count = dynamic_value(&library, DT_RELASZ) / sizeof *uses;
+	for (size_t i = dynamic_value(&library, DT_RELACOUNT); i < count; i++) { // those before it name no symbol
+		const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(uses[i].r_info)];
+		unsigned type = ELF64_R_TYPE(uses[i].r_info);
+		if ((type != GLOBAL_DATA && type != POINTER_IN_DATA) || ELF64_ST_TYPE(symbol->st_info) != STT_OBJECT ||
+		    symbol->st_shndx == SHN_UNDEF)
+			continue;
+		int entry = entry_named(names + symbol->st_name);
+		void **place = (void **)(library.l_addr + uses[i].r_offset);
+		if (entry >= 0 && !dynamic_entry(&library, DT_TEXTREL) && *place == wrapper_of(entry))
+			store(place, (void *)(library.l_addr + symbol->st_value));
+	}
+	return 0;
+}
+
+// A library that loads the driver itself may keep each function in a variable of the same name. The loader has
+// bound those to our wrappers, so that setting one would crash. This gives each library its own back.
+void rebind_variables(void) { dl_iterate_phdr(rebind_own_variables, NULL); }

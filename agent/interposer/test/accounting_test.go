@@ -177,6 +177,19 @@ func TestAJobThatTheDriverTookFarPastItsLimitCannotLaunch(t *testing.T) {
 	c.ok("cuMemFree_v2 $0", launch("0"))
 }
 
+func TestAPoolsIdleCacheGivesWayToWhatTheDriverTook(t *testing.T) {
+	j := newJob(t, meter.Settings{MemoryLimit: gib, Overdraft: 64 * mib})
+	c := j.process()
+	c.setKernel(1)
+	c.ok("cuDeviceGetDefaultMemPool &7 0", "set 8 -1", "cuMemPoolSetAttribute $7 4 &8") // never release
+	c.ok("cuMemAllocAsync &6 0x40000000 0", "cuMemFreeAsync $6 0", "cuCtxSynchronize")
+	if err := j.page.Measure(func() map[int]uint64 { return map[int]uint64{c.command.Process.Pid: gib + 200*mib} }); err != nil {
+		t.Fatal(err)
+	}
+	c.ok(launch("0"))
+	j.wantUsed(200 * mib)
+}
+
 func TestMemoryThatComesAndGoesIsNoExcess(t *testing.T) {
 	j := newJob(t, meter.Settings{MemoryLimit: 4 * gib, ContextBytes: gib})
 	c := j.process()

@@ -132,6 +132,13 @@ func TestAPoolsCacheCountsUntilItIsNeeded(t *testing.T) {
 	j.wantUsed(gib)
 }
 
+func TestAFreeThatNoSyncHasFollowedMakesRoom(t *testing.T) {
+	for _, larger := range []string{"cuMemAllocAsync &6 0x30000000 0", alloc(768 * mib)} {
+		c := newJob(t, meter.Settings{MemoryLimit: gib}).process()
+		c.ok("cuMemAllocAsync &6 0x28000000 0", launch("0"), "cuMemFreeAsync $6 0", larger)
+	}
+}
+
 func TestTheEndOfAContextGivesItsMemoryBack(t *testing.T) {
 	j := newJob(t, meter.Settings{MemoryLimit: gib})
 	c := j.process()

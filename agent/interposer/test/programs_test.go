@@ -62,6 +62,14 @@ func TestAStubMayLoadTheDriverFromAPlaceOfItsOwn(t *testing.T) {
 	j.wantHeldToTheLimit(command, stub, strconv.Itoa(rtldLazy))
 }
 
+func TestALibraryMayNameItsVariablesAfterTheDriversFunctions(t *testing.T) {
+	j := newJob(t, meter.Settings{MemoryLimit: gib})
+	library := buildAs(t, "libvariables.so", "variables", "-O2", "-shared", "-fPIC", "-Wl,-z,relro,-z,now")
+	for _, mode := range []int{rtldLazy, rtldNow | rtldGlobal, rtldNow | rtldDeepBind} {
+		j.wantHeldToTheLimit(j.command(build(t, "host", "-Wl,-rpath,"+scratch)), library, strconv.Itoa(mode))
+	}
+}
+
 func TestSanitizedProgramsRunUnderTheLimit(t *testing.T) {
 	j := newJob(t, meter.Settings{MemoryLimit: gib})
 	for _, sanitizer := range []string{"address", "leak", "undefined", "thread"} {

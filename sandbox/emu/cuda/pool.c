@@ -10,6 +10,7 @@ struct pool {
 	enum magic magic;
 	int ordinal;
 	uint64_t threshold, reserved, reserved_high, used, used_high;
+	uint64_t unseen; // freed since the last synchronisation, which NVIDIA allows a trim to pass over
 	struct pool *next;
 };
 
@@ -23,7 +24,7 @@ static struct pool *default_pools[MAX_GPUS], *current_pools[MAX_GPUS];
 
 static void trim(struct pool *pool, uint64_t keep)
 {
-	uint64_t kept = round_up(MAX(pool->used, MIN(keep, pool->reserved)), CHUNK);
+	uint64_t kept = round_up(MAX(pool->used + pool->unseen, MIN(keep, pool->reserved)), CHUNK);
 	if (kept >= pool->reserved)
 		return;
 	device_give_back(pool->ordinal, pool->reserved - kept);
@@ -35,15 +36,19 @@ void pools_trim(void)
 	if (!pools)
 		return;
 	HEAP_LOCKED();
-	for (struct pool *pool = pools; pool; pool = pool->next)
+	for (struct pool *pool = pools; pool; pool = pool->next) {
+		pool->unseen = 0;
 		trim(pool, pool->threshold);
+	}
 }
 
 void pool_return(struct allocation *allocation)
 {
 	struct pool *pool = allocation->owner;
 	pool->used -= allocation->size;
-	if (pool->magic != POOL_MAGIC)
+	if (pool->magic == POOL_MAGIC)
+		pool->unseen += allocation->size;
+	else
 		trim(pool, 0);
 }
 
@@ -100,6 +105,7 @@ API(cuMemPoolDestroy, , 11020, struct pool *pool)
 	if (current_pools[pool->ordinal] == pool)
 		current_pools[pool->ordinal] = NULL;
 	pool->magic = 0;
+	pool->unseen = 0;
 	trim(pool, 0);
 	return CUDA_SUCCESS;
 }
@@ -154,6 +160,7 @@ static CUresult allocate_from(uint64_t *address, size_t size, struct pool *pool,
 	}
 	TRY(heap_add((struct allocation){.size = size, .ordinal = pool->ordinal, .kind = POOLED, .owner = pool}, address));
 	pool->used += size;
+	pool->unseen -= MIN(pool->unseen, size);
 	pool->used_high = MAX(pool->used_high, pool->used);
 	pool->reserved_high = MAX(pool->reserved_high, pool->reserved);
 	return CUDA_SUCCESS;
