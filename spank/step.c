@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "../agent/confine/step/confine.h"
@@ -33,7 +34,7 @@ static struct {
 	char failure[1024];  /* why there is no grant though there should be one */
 	pid_t daemon;        /* with contain_spank, later callbacks run in its children */
 	uint32_t tasks_forked, tasks_exited;
-	bool failed;
+	bool failed, signalled;
 	bool waits; /* for room, so that its grant comes after the fork */
 } step;
 
@@ -281,6 +282,7 @@ void step_task_exited(spank_t spank)
 
 	spank_get_item(spank, S_TASK_EXIT_STATUS, &status);
 	step.failed |= status != 0;
+	step.signalled |= WIFSIGNALED(status);
 	if (++step.tasks_exited < step.tasks_forked)
 		return;
 	if (step.waits)
@@ -290,8 +292,11 @@ void step_task_exited(spank_t spank)
 	if (!sent_away && record_find(step.grant, RECORD_MODE) && !record_find(step.grant, RECORD_REFUSAL) && !step.gathers) {
 		char *answer = call_agent(step.run_dir, new_call("step_end", step.daemon), step_end_timeout());
 
-		/* The job may have to start again, and the step could not report its end without slurmctld either. */
-		while (record_find(answer, RECORD_WAITING)) {
+		/*
+		 * The job may have to start again, and the step could not report its end without slurmctld either.
+		 * One that was signalled may have been cancelled, and Slurm drains the node over such a step if it lingers.
+		 */
+		while (record_find(answer, RECORD_WAITING) && !step.signalled) {
 			free(answer);
 			sleep(1);
 			answer = call_agent(step.run_dir, new_call("step_end", step.daemon), step_end_timeout());

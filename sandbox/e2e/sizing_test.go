@@ -134,6 +134,15 @@ func TestAShrunkJobThatFailsWhileSlurmctldIsDownStartsAgain(t *testing.T) {
 	r.want(r.finish(job, "COMPLETED"), "starts again with 100% of a GPU")
 }
 
+func TestCancellingAShrunkJobWhileTheAgentIsDownDrainsNoNode(t *testing.T) {
+	r := start(t, set("policies=[{partition: gpu, first_run: 25%}]", "agent_wait=5m"))
+	job := r.submit("--requeue --gpu-share=auto", "gpuload touch=up wait=never")
+	r.awaitFiles("up")
+	must(t, r.KillAgents())
+	r.sh("scancel %s", job)
+	r.finish(job, "CANCELLED")
+}
+
 func TestADryRunChangesNoJob(t *testing.T) {
 	onlyIfThorough(t)
 	r := start(t, set("policies=[{partition: gpu, one_gpu: dry_run}]"))

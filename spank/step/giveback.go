@@ -58,13 +58,16 @@ func (s step) awaitScriptEnd() api.Reply {
 		return api.Reply{}
 	}
 	settings := site.Load(site.Path())
-	for deadline := time.Now().Add(settings.AgentWait); time.Now().Before(deadline); time.Sleep(time.Second) {
-		if reply, err := s.ask(context.Background(), growthTimeout); reply.Waiting != "" {
+	ctx, stop := s.whileJobRuns(settings) // Slurm drains the node over a cancelled step that lingers.
+	defer stop()
+	for deadline := time.Now().Add(settings.AgentWait); time.Now().Before(deadline) && ctx.Err() == nil; time.Sleep(time.Second) {
+		if reply, err := s.ask(ctx, growthTimeout); reply.Waiting != "" {
 			deadline = time.Now().Add(settings.AgentWait + time.Second)
 		} else if err == nil {
 			return reply
 		}
 	}
+	stop()
 	if _, sentBack := s.withoutAgent(settings); sentBack {
 		return api.Reply{Lines: []string{"the script failed, or ran out of GPU memory, while the agent on this node was down. In case its share was too small, it starts again with 100% of a GPU."}}
 	}

@@ -44,12 +44,20 @@ type step struct {
 // Slurm cannot signal the step, so it asks Slurm whether the job has been cancelled.
 func (s step) await() api.Reply {
 	settings := site.Load(site.Path())
-	ctx, stop := context.WithCancelCause(context.Background())
-	var watcher sync.WaitGroup
-	watcher.Go(func() { stop(s.awaitEnd(ctx, settings)) })
-	defer watcher.Wait() // No scontrol may be left for slurmstepd to take for a task.
-	defer stop(nil)
+	ctx, stop := s.whileJobRuns(settings)
+	defer stop()
 	return s.waitForGrant(ctx, settings)
+}
+
+// whileJobRuns gives a context that ends when the job does.
+func (s step) whileJobRuns(settings site.Settings) (ctx context.Context, stop func()) {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	var watcher sync.WaitGroup
+	watcher.Go(func() { cancel(s.awaitEnd(ctx, settings)) })
+	return ctx, func() {
+		cancel(nil)
+		watcher.Wait() // No scontrol may be left for slurmstepd to take for a task.
+	}
 }
 
 // awaitEnd returns why the job will not run, or nil when ctx ends.
