@@ -53,6 +53,7 @@ func (p *planner) addGuestSlots(g group, cards []card, entries []slurm.GRESEntry
 	for _, node := range p.Conf.Nodes { // The filter can ask for only one name, so a site keeps its own across an upgrade.
 		name = cmp.Or(slurm.GuestSlots(node.GRES).Name, name)
 	}
+	flags := slurm.GuestFlags(p.Guests.GRES)
 	for _, c := range hosts {
 		lacking := slices.DeleteFunc(slices.Clone(g.chosen), func(node string) bool {
 			return slices.ContainsFunc(p.Conf.GRESLines, func(l slurm.ConfGRES) bool {
@@ -60,7 +61,7 @@ func (p *planner) addGuestSlots(g group, cards []card, entries []slurm.GRESEntry
 			})
 		})
 		if len(lacking) > 0 {
-			p.open(p.Conf.GRES.Path, guestReason).add(fmt.Sprintf("NodeName=%s Name=%s Type=%s File=%s", slurm.JoinHosts(lacking), name, slurm.GuestType, c.File))
+			p.open(p.Conf.GRES.Path, guestReason).add(fmt.Sprintf("NodeName=%s Name=%s Type=%s File=%s%s", slurm.JoinHosts(lacking), name, slurm.GuestType, c.File, flags))
 		}
 	}
 	slots := slurm.GRESEntry{Name: name, Type: slurm.GuestType, Count: len(hosts), Text: fmt.Sprintf("%s:%s:%d", name, slurm.GuestType, len(hosts))}

@@ -24,7 +24,7 @@ func TestGuestsGetSlotsRoomAndAPrice(t *testing.T) {
 			conf: node + shared + "\nPartitionName=gpu Nodes=g1 DefCpuPerGPU=21 TRESBillingWeights=CPU=1,GRES/gpu=4\n",
 			want: []string{
 				shared + ",guest:idle:2\n", "GresTypes=gpu,shard,guest\n", "gres/guest", "DefCpuPerGPU=20 ", "DefMemPerGPU=81920",
-				"CPU=2,GRES/gpu=8,GRES/shard=1,GRES/guest=1", "NodeName=g1 Name=guest Type=idle File=/dev/nvidia1\n",
+				"CPU=2,GRES/gpu=8,GRES/shard=1,GRES/guest=1", "NodeName=g1 Name=guest Type=idle File=/dev/nvidia1 Flags=explicit\n",
 			},
 			wantNot: []string{"Type=idle File=/dev/nvidia2"},
 		},

@@ -24,6 +24,15 @@ func (v Version) GuestGRES() string {
 	return share.GuestGRES
 }
 
+// GuestFlags ends a guest's line in gres.conf, for the release whose GuestGRES is given. From 23.02, it keeps
+// Slurm from giving the slots to a job that takes a whole node, to which they would open every GPU.
+func GuestFlags(gres string) string {
+	if gres == legacyGuestGRES {
+		return ""
+	}
+	return " Flags=explicit"
+}
+
 // GuestSlot is a GPU's entry in the GRES that counts guests. The zero value says that it has none.
 type GuestSlot struct {
 	GRES  string

@@ -11,7 +11,7 @@ import (
 
 // guestLayout is what a cluster with a policy for guests has more. Its zero value is for one without.
 type guestLayout struct {
-	GRES             string
+	GRES, Flags      string
 	Cores, MemoryMiB int // for each node
 }
 
@@ -35,7 +35,7 @@ func (c *Cluster) layGuests(ctx context.Context, settings config.Config) (guestL
 	}
 	room, gpus := settings.Guests.Room(), c.GPUs-c.MIGGPUs
 	perSocket := (room.Cores*gpus + c.Sockets - 1) / c.Sockets
-	return guestLayout{GRES: version.GuestGRES(), Cores: perSocket * c.Sockets, MemoryMiB: room.MiB * gpus}, nil
+	return guestLayout{GRES: version.GuestGRES(), Flags: slurm.GuestFlags(version.GuestGRES()), Cores: perSocket * c.Sockets, MemoryMiB: room.MiB * gpus}, nil
 }
 
 func guestSlots(gpus []gpuLayout) int {
