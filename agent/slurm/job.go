@@ -25,6 +25,9 @@ type Job struct {
 	// GuestSlots may also be real network cards: only a node's Devices tell.
 	GuestSlots []GuestSlot `json:",omitzero"`
 
+	// AsksForNoGPU is true of a job that has its GPUs only because it takes whole nodes.
+	AsksForNoGPU bool `json:",omitzero"`
+
 	Requeue  bool   // it allows itself to be requeued
 	Request  string // TresPerNode
 	Excluded string // ExcNodeList
@@ -170,6 +173,7 @@ func parseJob(text, node string) (Job, error) {
 	job.Account, job.Partition, job.QOS = fields["Account"], fields["Partition"], fields["QOS"]
 	job.Name, _, _ = strings.Cut(text[len(header[0]):], "\n")
 	job.Command = freeText(text, "Command")
+	job.AsksForNoGPU = !gpuRequest.MatchString(text)
 	job.readMarks(text)
 
 	owner := ownerLine.FindStringSubmatch(text)
@@ -237,6 +241,8 @@ func freeText(text, key string) string {
 	line, _, _ := strings.Cut(text[at+len("\n   =")+len(key):], "\n")
 	return strings.TrimPrefix(strings.TrimSpace(line), "(null)")
 }
+
+var gpuRequest = regexp.MustCompile(`\n   TresPer\w+=.*\b(gpu|shard|mps)\b|NtasksPerTRES[:=][1-9]`)
 
 // Slurm ends a comment with a space, and then starts the line of another field.
 var (

@@ -14,6 +14,17 @@ func TestAnAllocationThatIsFoundBeforeItsFirstStepKeepsItsOptions(t *testing.T) 
 		r.Log(cluster.AgentName(r.NodeNames[0]))), "\nmps")
 }
 
+func TestAJobThatAskedForNoGPUIsNeverIdle(t *testing.T) {
+	r := start(t, twoNodes, noCoscheduler, set("policies=[{partition: gpu, idle_warn: 2s, idle_cancel: 4s}]"))
+	cpuOnly := r.submit("--exclusive", untilTouched("done"))
+	r.awaitFiles("done.started")
+	for _, request := range []string{"--gpus=1", "--gpus-per-task=1 -n1"} {
+		r.finish(r.submit("--exclusive "+request, "sleep 600"), "CANCELLED")
+	}
+	r.touch("done")
+	r.wantNot(r.finish(cpuOnly, "COMPLETED"), "cotenant")
+}
+
 func TestIdleHoldersAreWarnedAndCancelled(t *testing.T) {
 	r := start(t, twoNodes, withAccounting, noCoscheduler, set("policies=[{partition: gpu, idle_warn: 4s, idle_cancel: 8s}]"))
 	const works = "while [ ! -e done ]; do gpuload busy=2s >/dev/null; done"

@@ -52,7 +52,7 @@ func (c occasion) act(ctx context.Context, here spell) {
 
 // everywhere narrows a spell to the time for which the job was running, and idle on all its nodes.
 func (c occasion) everywhere(ctx context.Context, job slurm.Job, idle spell) (spell, error) {
-	exempt := job.Reservation != "" && slices.Contains(c.settings.Idle.ExemptReservations, job.Reservation)
+	exempt := job.AsksForNoGPU || job.Reservation != "" && slices.Contains(c.settings.Idle.ExemptReservations, job.Reservation)
 	if job.State != "RUNNING" { // Slurm gives no time for the end of a stop by signal.
 		c.stopped = time.Now()
 	}
