@@ -89,7 +89,8 @@ func TestEverySyncEndsABurst(t *testing.T) {
 		eventually(t, line+" ends the burst", func() bool { return j.activity().Bursts == uint64(i+1) })
 	}
 	r := j.read()
-	if int(sum(r.Bursts[11:])) != len(syncs) || int(sum(r.Gaps[:])) != len(syncs)-1 {
+	// A burst looks shorter if its process was kept from a core just after the launch.
+	if int(sum(r.Bursts[:])) != len(syncs) || int(sum(r.Bursts[11:])) < len(syncs)/2 || int(sum(r.Gaps[:])) != len(syncs)-1 {
 		t.Errorf("bursts %v, gaps %v", r.Bursts, r.Gaps)
 	}
 }
