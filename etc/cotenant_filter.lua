@@ -107,7 +107,9 @@ end
 
 local function before_site(job, partitions, site)
 	local request = Request.read(job):restored(site)
-	if not request.options.guest and (request.shares[1] or next(request.options) and not request:asks_for_gpus()) then
+	local options = request.options -- of which two are for whole GPUs too, and --exclusive brings those unasked
+	local needs_share = options.share or options.mode or options.limit or options.grow
+	if not options.guest and (request.shares[1] or needs_share and not request:asks_for_gpus()) then
 		return size_own_share(request, partitions, site)
 	end
 end
@@ -170,7 +172,10 @@ local function check_change(change, record, partitions, site, by_owner)
 		return
 	end
 	local request, place = Request.read(job), policy.place(job, partitions, site)
-	local terms = policy.terms(place, site)
+	local terms, obstacle, cure = policy.terms(place, site), policy.obstacle(place)
+	if by_owner and request.shares[1] and obstacle and (change.partition or change.qos) then
+		Request.refuse("this job has a share, which cannot run there, since %s. %s", obstacle, cure)
+	end
 	for _, entry in ipairs(by_owner and request.shares or {}) do
 		policy.check(terms, gpus.in_reach(place, site, entry.name), entry)
 	end

@@ -79,7 +79,7 @@ function Request.read(job)
 			local entry = read_entry(text)
 			entry.field = field
 			table.insert(self.entries[field], entry)
-			if entry.name == "shard" or entry.name == "mps" then
+			if (entry.name == "shard" or entry.name == "mps") and entry.count ~= 0 then
 				table.insert(self.shares, entry)
 			elseif entry.name == "gpu" and entry.count ~= 0 then
 				table.insert(self.gpus, entry)
@@ -199,6 +199,8 @@ end
 function Request:obstacle()
 	if self.job.shared == 0 then
 		return "--exclusive takes every GPU of a node", "Leave it out, or use --exclusive=user."
+	elseif given(self.job.core_spec, slurm.NO_VAL16) or given(self.job.thread_spec, slurm.NO_VAL16) then
+		return "--core-spec and --thread-spec take all of a node", "Leave that out."
 	elseif (self.job.tres_freq or ""):find("gpu") then
 		return "--gpu-freq would change the clock for a GPU's other jobs", "Leave it out."
 	end

@@ -107,6 +107,8 @@ function Share.obstacle_to_policy(request, place, site)
 		return obstacle, cure
 	elseif request.client.steps == "whole" or blank(job.script) and not request.client.steps then
 		return "its steps would still ask for a whole GPU", "Use --gpu-share in its place, and ask your admin to run `cotenant doctor`."
+	elseif gpus.any(place.records, function(partition) return partition.max_share == 0 end) then
+		return "a partition that it names gives out only whole nodes", "Leave that one out."
 	end
 	local is_choosy = not (blank(job.features) and blank(job.req_nodes) and blank(job.reservation))
 	for _, kind in ipairs(kinds_for({ name = "count", type = request:one_gpu().type }, place, site)) do

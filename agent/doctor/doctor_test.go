@@ -234,6 +234,12 @@ var faults = []struct {
 		p.edit("slurm.conf", "Nodes=g1", "Nodes=ALL")
 		withPolicy("partition: shared, one_gpu: 25%")(p)
 	}},
+	{"policies", Warn, "--core-spec", func(p *patient) {
+		p.Version = slurm.Version{24, 11}
+		p.edit("plugstack.conf", "\n", " policies=on\n")
+		p.edit("slurm.conf", "\n", "\nAllowSpecResourcesUsage=YES\n")
+		withPolicy("partition: shared, one_gpu: 25%")(p)
+	}},
 	{"policies", Fail, "idle.command", func(p *patient) {
 		withPolicy("partition: shared, idle_warn: 1h")(p)
 		p.Config.Idle.Command = p.path("no-mailer")

@@ -41,6 +41,10 @@ func checkPolicies(f Facts) Finding {
 		return warn("jobs that one_gpu turns into shares cannot run on %.200s, so they may wait while those GPUs are idle", slurm.JoinHosts(nodes)).
 			cure("Give those nodes shards, or keep the policy to a partition of the nodes that have them.")
 	}
+	if policies.SharesOneGPU() && f.Conf.Lists("AllowSpecResourcesUsage", "yes") && f.Version.Before(slurm.Version{26, 5}) {
+		return warn("under one_gpu, a job with --core-spec or --thread-spec may never start, since this Slurm may hide those from the filter").
+			cure("Set AllowSpecResourcesUsage=no, or have such jobs use a partition with no one_gpu.")
+	}
 	if _, err := exec.LookPath(f.Config.Idle.Command); err != nil && f.Config.Idle.Command != "" && f.onGPUNode() {
 		return fail("idle.command cannot be run: %v", err).cure("Install the program on every GPU node, or correct its path in %s.", f.ConfigPath)
 	}

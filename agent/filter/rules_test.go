@@ -205,6 +205,8 @@ func TestAShareIsLikeASmallGPU(t *testing.T) {
 		`env={share="10G"}`:                                               "gres/shard:2 8 32000 | --gpu-share=10G becomes 25% of a GPU (--gres=shard:2, with 19.4 GiB of GPU memory).",
 
 		half + `tres_per_node="gres/gpu:2"`:              "refused | not both",
+		half + `core_spec=1`:                             "refused | all of a node",
+		half + `thread_spec=1`:                           "refused | all of a node",
 		half + `shared=0`:                                "refused | --exclusive=user",
 		half + `partition="alone"`:                       "refused | only whole nodes",
 		half + `qos="gpus"`:                              "refused | MinTRES",

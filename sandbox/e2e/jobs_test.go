@@ -164,7 +164,6 @@ func TestFilterRefusesAtSubmission(t *testing.T) {
 		"--gpu-share=-5G":                 "above 0",
 		"--gpu-share=99999999999999G":     "the most is",
 		"--gres=shard:9":                  "--gres=shard:8",
-		"--gres=shard:0":                  "at least one",
 		"--gres=shard:1 --gpu-mode=turbo": "auto, mps, mig or timeslice",
 		"--gres=shard:1 --gpu-mode=mig":   "can get none",
 		"--gpu-share=25% --gres=gpu:2":    "not both",

@@ -113,6 +113,20 @@ func TestPoliciesByQOSAndAccount(t *testing.T) {
 	})
 }
 
+func TestAPolicyStrandsNoJobThatGetsAWholeNode(t *testing.T) {
+	r := start(t, set("policies=[{partition: gpu, one_gpu: 25%}]"),
+		slurmConf("PartitionName=whole Nodes=ALL OverSubscribe=EXCLUSIVE PriorityTier=9"))
+	for _, options := range []string{"--gres=gpu:1 -p whole,gpu", "--exclusive --gpu-alone"} {
+		r.finish(r.submit(options, "gpuload alloc=78G"), "COMPLETED")
+	}
+	r.finish(r.submit("--gres=gpu:2,shard:0", "true"), "COMPLETED")
+	r.finish(r.submit("--gpu-interposer=off", "true"), "COMPLETED")
+	if os.Geteuid() == 0 { // An admin's changes are not checked.
+		user := r.as(alice)
+		user.refused("scontrol update Partition=whole JobId=" + user.submit("--hold --gres=gpu:1", "true"))
+	}
+}
+
 func TestAShareLeaksIntoNoOtherJob(t *testing.T) {
 	r := start(t, set("policies=[{partition: class, one_gpu: 25%}]"), slurmConf("PartitionName=class Nodes=ALL"),
 		func(o *cluster.Options) { o.Nodes, o.GPUs = 2, 4 })
