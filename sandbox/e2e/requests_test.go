@@ -20,7 +20,7 @@ func (r *rig) write(name, text string) {
 	must(r.t, os.WriteFile(filepath.Join(r.work, name), []byte(text), 0o755))
 }
 
-var slurmsChatter = regexp.MustCompile(`(?m)^(srun: job \d+ (queued|has been)|srun: (Job \d+ step creation|Step created)|Submitted batch).*$`)
+var slurmsChatter = regexp.MustCompile(`(?m)^(srun: job \d+ (queued|has been)|srun: (Job \d+ step creation|Step created|cluster configuration lacks support)|Submitted batch).*$`)
 
 func (r *rig) wantOutput(script, want string) {
 	r.t.Helper()
