@@ -91,7 +91,9 @@ func (c *Confiner) makeNode(minor int) error {
 	const mode = 0o444
 	path, device := c.nodePath(minor), unix.Mkdev(uint32(c.caps.major), uint32(minor))
 	var existing unix.Stat_t
-	if unix.Lstat(path, &existing) == nil && existing.Mode == unix.S_IFCHR|mode && existing.Rdev == device {
+	// A job may be opening it, so one that is right must not be made again.
+	if unix.Lstat(path, &existing) == nil &&
+		(existing.Mode == unix.S_IFCHR|mode && existing.Rdev == device || existing.Mode == unix.S_IFREG|mode && c.plainFiles) {
 		return nil
 	}
 	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.Chmod(filepath.Dir(path), 0o755), removeIfThere(path)); err != nil {
