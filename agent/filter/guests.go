@@ -33,7 +33,7 @@ func (r Rules) lessGuests(node slurm.Node) slurm.Node {
 		if gpu.Guest != nil && r.Policies.HasGuests() {
 			room := node.Offer.GuestRoom
 			node.CPUs = max(node.CPUs-room.Cores*max(node.Threads, 1), max(node.Threads, 1))
-			node.MemoryMiB = max(node.MemoryMiB-room.MiB, node.MemoryMiB/2)
+			node.MemoryMiB = max(node.MemoryMiB-room.MiB, node.MemoryMiB/8) // Shares must run even where the room is set too large.
 		}
 	}
 	return node

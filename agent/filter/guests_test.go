@@ -74,3 +74,13 @@ func TestGuests(t *testing.T) {
 	})
 	wantOutcomes(t, siteTable(Rules{}), map[string]string{guest: "refused | this cluster takes no guests"})
 }
+
+func TestSharesLeaveGuestsTheirRoomOnANodeWithLittleMemory(t *testing.T) {
+	offered := gpu("a100", 80, 8)
+	offered.Guest = &share.GuestOffer{}
+	n := node("p", offered)
+	n.MemoryMiB, n.Offer.GuestRoom = 12000, share.HostRoom{Cores: 1, MiB: 8000}
+	if left := (Rules{Policies: policiesOf(t, "- {partition: p, guests: true}")}).lessGuests(n).MemoryMiB; left != 4000 {
+		t.Errorf("shares may take %d MiB", left)
+	}
+}
