@@ -41,12 +41,14 @@ func (r *rig) finishGuest(guest string) {
 }
 
 // hurryGuests waits for an empty queue, and spares the guests in it their pauses after a requeue.
+// Slurm fails a job that starts again within a second of its requeue.
 func (r *rig) hurryGuests() {
 	r.t.Helper()
 	for queue := r.sh("squeue -ho %i"); queue != ""; {
 		before := queue
 		r.await("a job's end", func() bool {
-			_, _ = r.try(`squeue -ho '%i %r' | awk '$2 == "BeginTime" { print $1 }' | xargs -rI{} scontrol update JobId={} StartTime=now`)
+			_, _ = r.try("%s", `SLURM_TIME_FORMAT=%s squeue -ho '%i %r %S' | awk -v soon=$(($(date +%s) + 2)) '$2 == "BeginTime" && $3 > soon { print $1 }' |
+				xargs -rI{} scontrol update JobId={} StartTime=now+2`)
 			queue = r.sh("squeue -ho %i")
 			return len(queue) < len(before)
 		})
