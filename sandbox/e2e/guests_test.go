@@ -47,7 +47,7 @@ func (r *rig) hurryGuests() {
 	for queue := r.sh("squeue -ho %i"); queue != ""; {
 		before := queue
 		r.await("a job's end", func() bool {
-			_, _ = r.try("%s", `SLURM_TIME_FORMAT=%s squeue -ho '%i %r %S' | awk -v soon=$(($(date +%s) + 2)) '$2 == "BeginTime" && $3 > soon { print $1 }' |
+			_, _ = r.try("%s", `SLURM_TIME_FORMAT=%s squeue -ho '%i %r %S' | awk -v soon=$(($(date +%s) + 2)) '$2 == "BeginTime" && $3 + 0 > soon { print $1 }' |
 				xargs -rI{} scontrol update JobId={} StartTime=now+2`)
 			queue = r.sh("squeue -ho %i")
 			return len(queue) < len(before)
