@@ -1,5 +1,7 @@
 package config
 
+import "os/exec"
+
 // Idle is how the policies' idle_warn and idle_cancel are carried out.
 type Idle struct {
 	DryRun             bool     `mapstructure:"dry_run"`
@@ -13,4 +15,13 @@ func (i Idle) validate() []error {
 		return nil
 	}
 	return []error{absolute("idle.command", i.Command)}
+}
+
+// FindCommand says why idle.command cannot be run on this host. It is nil if none is set.
+func (i Idle) FindCommand() error {
+	if i.Command == "" {
+		return nil
+	}
+	_, err := exec.LookPath(i.Command)
+	return err
 }

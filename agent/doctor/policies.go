@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"os/exec"
 	"slices"
 	"strings"
 
@@ -45,7 +44,7 @@ func checkPolicies(f Facts) Finding {
 		return warn("under one_gpu, a job with --core-spec or --thread-spec may never start, since this Slurm may hide those from the filter").
 			cure("Set AllowSpecResourcesUsage=no, or have such jobs use a partition with no one_gpu.")
 	}
-	if _, err := exec.LookPath(f.Config.Idle.Command); err != nil && f.Config.Idle.Command != "" && f.onGPUNode() {
+	if err := f.Config.Idle.FindCommand(); err != nil && f.onGPUNode() {
 		return fail("idle.command cannot be run: %v", err).cure("Install the program on every GPU node, or correct its path in %s.", f.ConfigPath)
 	}
 	return ok("%d, and Slurm knows every name in them", len(policies))

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"os/exec"
 	"os/signal"
 	"syscall"
 
@@ -46,7 +45,7 @@ func rootCommand() *cobra.Command {
 			}
 			fmt.Fprintf(cmd.OutOrStdout(), "valid: mode %s, observe_only %t, on_agent_down %s\n", cfg.Mode, cfg.ObserveOnly, cfg.OnAgentDown)
 			// This is no error, since the file may be checked on a host that runs no jobs.
-			if _, err := exec.LookPath(cfg.Idle.Command); cfg.Idle.Command != "" && err != nil {
+			if err := cfg.Idle.FindCommand(); err != nil {
 				cmd.PrintErrf("warning: idle.command cannot be run on this host, and every GPU node needs it: %v\n", err)
 			}
 			return nil
